@@ -1,0 +1,135 @@
+"""What the ops of the form `activation(a @ b + bias) + residual` share: result, reference and plan."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from ..planning import plan_product
+from ..planning.problem import Branch, Factor, Problem
+from ..runtime import JitOp, Launch, TensorSpec
+from .activations import GATED, activate, check_activation, pointwise_of
+from .checks import FLOATS, check_broadcasts, check_dtype, check_shape, matmul_shape, require
+
+
+class Result(NamedTuple):
+    """The shapes of a product's result and of its pre-activation, and the dtypes that the result may have."""
+
+    shape: tuple[int, ...]
+    saved_shape: tuple[int, ...]
+    dtype: torch.dtype
+    dtypes: Sequence[torch.dtype]
+
+    def allocate(self, like: Tensor) -> Tensor:
+        return like.new_empty(self.shape, dtype=self.dtype)
+
+    def allocate_with_saved(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        return self.allocate(like), like.new_empty(self.saved_shape, dtype=self.dtype)
+
+
+def describe_result(
+    rows: tuple[int, ...],
+    cols: int | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    default: torch.dtype,
+    out_dtype: torch.dtype | None = None,
+) -> Result:
+    """Check the epilogue of a product of shape `[*rows, cols]`. `cols` is None where b is a vector."""
+    dtypes = (*FLOATS, default) if default == torch.float64 else FLOATS
+    check_activation(activation)
+    width = 1 if cols is None else cols
+    shape = saved_shape = rows if cols is None else (*rows, cols)
+    if activation in GATED:
+        require(width % 2 == 0, lambda: f"activation {activation!r} got N = {width}; expected an even N: gate, then up")
+        shape = (*rows, width // 2)
+    if bias is not None:
+        check_dtype("bias", bias.dtype, dtypes)
+        check_shape("bias", bias, (width,))
+    if residual is not None:
+        check_dtype("residual", residual.dtype, dtypes)
+        check_broadcasts("residual", residual.shape, shape)
+        default = torch.promote_types(default, residual.dtype)
+    if out_dtype is not None:
+        check_dtype("out_dtype", out_dtype, dtypes)
+    return Result(shape, saved_shape, out_dtype or default, dtypes)
+
+
+def describe_matmul(a: Tensor, b: Tensor, *epilogue: Any) -> Result:
+    rows, cols = matmul_shape(a, b)
+    return describe_result(rows, cols if b.dim() > 1 else None, *epilogue)
+
+
+def widen(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def apply_epilogue(
+    total: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None
+) -> tuple[Tensor, Tensor]:
+    """The result and the pre-activation in plain PyTorch, from the product in fp32 or fp64."""
+    saved = total if bias is None else total + bias
+    result = saved if activation is None else activate(saved.double(), activation).to(saved.dtype)
+    return result if residual is None else result + residual, saved
+
+
+def write_reference(
+    out: Tensor | tuple[Tensor, Tensor],
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+) -> None:
+    """Fill the result, or the result and the pre-activation."""
+    if bias is not None and b.dim() == 1:
+        bias = bias[0]
+    values = apply_epilogue(widen(a) @ widen(b), bias, residual, activation)
+    for target, value in zip(out if isinstance(out, tuple) else (out,), values, strict=False):
+        target.copy_(value)
+
+
+def plan_matmul(
+    out: TensorSpec | tuple[TensorSpec, TensorSpec],
+    a: Factor,
+    weights: Sequence[Factor],
+    bias: TensorSpec | None = None,
+    residual: TensorSpec | None = None,
+    activation: str | None = None,
+) -> list[Launch]:
+    """Plan the result, or the result and the pre-activation. `weights` are [..., N, K]: one, or gate and up.
+
+    Vectors follow `torch.matmul`: they become matrices of one row, and the result gains that dimension.
+    """
+    out, saved = out if isinstance(out, tuple) else (out, None)
+    results = [out, saved, residual and residual.expand(out.shape)]
+    if len(weights[0].values.shape) == 1:
+        weights, results = [weights[0].as_row()], [x and x.unsqueeze(-1) for x in results]
+    if len(a.values.shape) == 1:
+        a, results = a.as_row(), [x and x.unsqueeze(-2) for x in results]
+    matrix, saved, residual = results
+    assert matrix is not None
+    branches: tuple[Branch, ...] = (Branch(weights[0], bias and bias.unsqueeze(0), saved),)
+    if len(weights) == 2:
+        half = matrix.shape[-1]
+        branches = tuple(Branch(b, None, saved and saved.narrow(-1, i * half, half)) for i, b in enumerate(weights))
+    elif activation in GATED:
+        branches = branches[0].halves()
+    return plan_product(Problem(matrix, a, branches, residual, pointwise_of(activation)))
+
+
+def count_flops(*ops: JitOp) -> None:
+    """Register 2 * M * N * K for ops whose first input ends in K. A gated op computes twice its columns."""
+    for op in ops:
+
+        def formula(*args: Any, out_shape: Any = None, op: JitOp = op, **kwargs: Any) -> int:
+            given = dict(zip(op.signature.names, op.signature.join(args, kwargs), strict=True))
+            shape = given.pop("out", None) if out_shape is None else out_shape
+            shape = shape if isinstance(shape, torch.Size) else shape[0]
+            gates = 2 if given["activation"] in GATED else 1
+            return 2 * gates * shape.numel() * next(iter(given.values()))[-1]
+
+        register_flop_formula(op.packet)(formula)

@@ -1,0 +1,120 @@
+"""What the GEMM kernels take. The planner fills these tuples, and the kernels read them by name.
+
+A member that is None or a `Constant` is known at compile time, so unused features cost nothing.
+Both operands are seen as [rows, K]: `a` has the result's rows, and `b` its columns.
+
+Triton 3.6 sets three rules. A tuple that holds constants is passed on and read, never assigned or
+returned, which would make tensors of them. One that holds None is not compared or measured. And one
+whose inner tuples hold constants ends with a constant, or those turn into None inside loops.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Matrix(NamedTuple):
+    """A batch of matrices read through pointers. Strides are in elements."""
+
+    data: Any
+    batch_strides: Any
+    row_stride: Any
+    col_stride: Any
+
+
+class Tiled(NamedTuple):
+    """A batch of matrices moved by TMA. `batch_strides` count along the map's first dimension."""
+
+    map: Any
+    batch_strides: Any
+    transposed: Any  # The map's last dimension runs along the rows.
+
+
+class Scale(NamedTuple):
+    """Multipliers of an operand: one for every `block` rows and, in a step scale, for every 128 of K."""
+
+    matrix: Matrix
+    block: Any
+
+
+class Operand(NamedTuple):
+    matrix: Matrix | None
+    tiled: Tiled | None
+    step_scale: Scale | None  # Varies along K, so the main loop applies it.
+    final_scale: Scale | None  # Does not, so the epilogue does.
+    quantize: Any  # It is 16-bit, and the kernel turns it into e4m3 in 1x128 blocks.
+
+
+class Output(NamedTuple):
+    matrix: Matrix | None
+    tiled: Tiled | None
+    dtype: Any
+
+
+class Part(NamedTuple):
+    """`width` columns of a tile, from `offset` on. A gated tile has two parts at offset 0: gate and up."""
+
+    b: Operand
+    bias: Matrix | None
+    saved: Output  # Receives the pre-activation, if the product `saves` it.
+    offset: Any
+    width: Any
+
+
+class Product(NamedTuple):
+    """out = activation(a @ b.T + bias) + residual, or activation(gate) * up + residual."""
+
+    a: Operand
+    parts: Any
+    residual: Matrix | None
+    out: Output
+    activation: Any
+    gated: Any
+    saves: Any
+
+
+class Split(NamedTuple):
+    """Every tile after the first `whole` is cut `ways` along K."""
+
+    whole: Any
+    ways: Any
+    partials: Any
+    counters: Any
+
+
+class Schedule(NamedTuple):
+    """The extents, and how tiles cover them. `band` rows of tiles are visited together to stay in L2."""
+
+    m: Any
+    n: Any
+    k: Any
+    batch: Any
+    band: Any
+    tile_m: Any
+    tile_n: Any
+    tile_k: Any
+    split: Split | None = None
+
+
+class Work(NamedTuple):
+    """One block's turn: the tile at (`row`, `col`) of a batch entry, over steps `first` to `last` of K."""
+
+    batch: Any
+    row: Any
+    col: Any
+    first: Any
+    last: Any
+    piece: Any  # Its number among the pieces of split tiles; negative for a whole tile.
+
+
+@dataclass(frozen=True)
+class HopperShape:
+    """The compile-time shape of a Hopper block, beyond its tile."""
+
+    roles: int  # Math roles.
+    swap: bool
+    chunk: int  # Columns that the epilogue handles at once.
+    stages: int
+    stage_bytes: int  # What TMA brings for each stage.
+    copies_scales: bool
+    staging: int  # Buffers of one chunk for each role's stores.
+    turns: bool = True

@@ -1,0 +1,84 @@
+"""The Hopper kernel. Its blocks are persistent, and their warps have fixed roles around a ring of stages.
+
+    role        warps   waits on  arrives on
+    load        1       empty     full, through TMA's byte count and the scales' copies
+    quantize    0 or 4  empty     full; only when `a` comes in 16 bits for an FP8 product
+    math        4 each  full      empty; one or two roles share the tile's rows
+
+Two FP8 math roles also take turns at the tensor cores, through named barriers 10 and 11.
+"""
+
+import triton.language as tl
+
+from .. import overlap
+from ..arguments import Product, Schedule
+from ..schedule import locate, work_count
+from ._gluon import gl, gluon, hopper, tma
+from .load import load, prefetch, quantize
+from .multiply import multiply, multiply_scaled, turn
+from .ring import Ring, make_ring
+from .write import make_staging, write
+
+
+@gluon.jit
+def _math(
+    product: Product, schedule: Schedule, ring: Ring, staging: tl.tensor, ROLE: gl.constexpr, SHAPE: gl.constexpr
+) -> None:
+    ROWS: gl.constexpr = schedule.tile_m // SHAPE.roles
+    SCALED: gl.constexpr = ring.a.tiles.dtype.is_fp8()
+    TURNS: gl.constexpr = SCALED and SHAPE.roles == 2 and SHAPE.turns
+    stage, phase, slot = 0, 0, 0
+    if TURNS and ROLE == 1:
+        turn("arrive", 0)
+    overlap.wait_for_previous(True)
+    for index in range(gl.program_id(0), work_count(schedule), gl.num_programs(0)):
+        work = locate(schedule, index)
+        if SCALED:
+            chunks, stage, phase = multiply_scaled(
+                product, ring, work, stage, phase, ROLE, ROWS, SHAPE.swap, SHAPE.chunk, TURNS
+            )
+        else:
+            chunks, stage, phase = multiply(product, ring, work, stage, phase, ROLE, ROWS, SHAPE.swap, SHAPE.chunk)
+        slot = write(chunks, product, staging, slot, schedule, work, ROLE, SHAPE.staging)
+    if TURNS and ROLE == 0:
+        turn("sync", 0)
+    if product.out.tiled is not None:
+        tma.store_wait(0)
+
+
+@gluon.jit
+def hopper_gemm(product: Product, schedule: Schedule, ahead: tl.tensor, SHAPE: gl.constexpr) -> None:
+    """`ahead` is how many bytes of each row of b to prefetch, or None."""
+    if ahead is not None:
+        work = locate(schedule, gl.program_id(0))
+        for i in gl.static_range(len([0 for _ in product.parts])):
+            prefetch(product.parts[i], schedule, work, ahead)
+    ring = make_ring(product, schedule, SHAPE.stages, SHAPE.roles, SHAPE.chunk)
+    hopper.fence_async_shared()
+    ROWS: gl.constexpr = schedule.tile_m // SHAPE.roles
+    FIRST: gl.constexpr = 0
+    staging = make_staging(product, ROWS, SHAPE)
+    if SHAPE.roles == 2:
+        gl.warp_specialize(
+            [
+                (_math, (product, schedule, ring, staging, FIRST, SHAPE)),
+                (_math, (product, schedule, ring, make_staging(product, ROWS, SHAPE), FIRST + 1, SHAPE)),
+                (load, (product, schedule, ring, SHAPE)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    elif product.a.quantize:
+        gl.warp_specialize(
+            [
+                (_math, (product, schedule, ring, staging, FIRST, SHAPE)),
+                (quantize, (product, schedule, ring)),
+                (load, (product, schedule, ring, SHAPE)),
+            ],
+            [4, 1],
+            [96, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [(_math, (product, schedule, ring, staging, FIRST, SHAPE)), (load, (product, schedule, ring, SHAPE))], [1], [40]
+        )

@@ -1,0 +1,100 @@
+"""The GEMM kernel in plain Triton, for every GPU. One block does one piece of work, in any strides."""
+
+import triton
+import triton.language as tl
+
+from . import overlap
+from .arguments import Operand, Product, Schedule, Work
+from .epilogue import finish, load_residual, preactivation, store
+from .quantize import quantize_rows
+from .schedule import cells, locate, scale_cells
+from .split import merge
+
+
+@triton.jit
+def _load(
+    operand: Operand, schedule: Schedule, work: Work, rows: tl.tensor, extent: tl.tensor, step: tl.tensor
+) -> tl.tensor:
+    depth, start = tl.arange(0, schedule.tile_k), step * schedule.tile_k
+    at = cells(operand.matrix, work, rows, depth) + start * operand.matrix.col_stride
+    return tl.load(at, mask=(rows < extent)[:, None] & (depth < schedule.k - start)[None, :], other=0.0)
+
+
+@triton.jit
+def _step_scale(operand: Operand, work: Work, rows: tl.tensor, extent: tl.tensor, step: tl.tensor) -> tl.tensor:
+    if operand.step_scale is not None:
+        at = scale_cells(operand.step_scale, work, rows, extent)
+        return tl.load(at + step * operand.step_scale.matrix.col_stride)
+    else:
+        return tl.full(rows.shape, 1, tl.float32)
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor, x: tl.tensor, y: tl.tensor, x_scale: tl.tensor, y_scale: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    if x.dtype.is_fp8():  # Tensor cores add FP8 products imprecisely, so each step starts from zero.
+        return total + tl.dot(x, y.T) * (x_scale[:, None] * y_scale[None, :])
+    else:
+        return tl.dot(x, y.T, total, input_precision=PRECISION, out_dtype=total.dtype)
+
+
+@triton.jit
+def _totals(product: Product, schedule: Schedule, work: Work, SWAP: tl.constexpr, PRECISION: tl.constexpr) -> tl.tuple:
+    """Each part's sum over the work's steps. With `SWAP`, b is the left operand, which suits few rows."""
+    SUM: tl.constexpr = tl.float64 if product.a.matrix.data.dtype.element_ty == tl.float64 else tl.float32
+    rows, cols = work.row + tl.arange(0, schedule.tile_m), work.col + tl.arange(0, schedule.tile_n)
+    zeros = tl.zeros((schedule.tile_m, schedule.tile_n), SUM)
+    totals = [zeros.T if SWAP else zeros for _ in product.parts]
+    for step in range(work.first, work.last):
+        a = _load(product.a, schedule, work, rows, schedule.m, step)
+        if product.a.quantize:
+            a, a_scale = quantize_rows(a)
+        else:
+            a_scale = _step_scale(product.a, work, rows, schedule.m, step)
+        sums = ()
+        for i in tl.static_range(len(totals)):
+            b = _load(product.parts[i].b, schedule, work, cols, schedule.n, step)
+            b_scale = _step_scale(product.parts[i].b, work, cols, schedule.n, step)
+            if SWAP:
+                sums += (_accumulate(totals[i], b, a, b_scale, a_scale, PRECISION),)
+            else:
+                sums += (_accumulate(totals[i], a, b, a_scale, b_scale, PRECISION),)
+        totals = sums
+    return [total.T if SWAP else total for total in totals]
+
+
+@triton.jit
+def _write(totals: tl.tuple, product: Product, schedule: Schedule, work: Work) -> None:
+    rows, cols = work.row + tl.arange(0, schedule.tile_m), work.col + tl.arange(0, schedule.tile_n)
+    values = ()
+    for i in tl.static_range(len(totals)):
+        values += (preactivation(totals[i], product, product.parts[i], schedule, work, rows, cols),)
+        if product.saves:
+            store(values[i], product.parts[i].saved.matrix, schedule, work, rows, cols)
+    residual = load_residual(product, schedule, work, rows, cols)
+    result = finish(values[0], values[len(values) - 1], residual, product)
+    store(result, product.out.matrix, schedule, work, rows, cols)
+
+
+@triton.jit
+def portable_gemm(
+    product: Product,
+    schedule: Schedule,
+    SWAP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    THREADS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    work = locate(schedule, tl.program_id(0))
+    overlap.wait_for_previous(DEPENDENT)
+    totals = _totals(product, schedule, work, SWAP, PRECISION)
+    overlap.let_next_start(DEPENDENT)
+    if schedule.split is None:
+        _write(totals, product, schedule, work)
+    else:
+        rows = tl.arange(0, schedule.tile_m)[:, None]
+        offsets = rows * schedule.tile_n + tl.arange(0, schedule.tile_n)[None, :]
+        totals, complete = merge(totals, offsets, work.row + rows < schedule.m, schedule.split, work, 0, 1, THREADS)
+        if complete:
+            _write(totals, product, schedule, work)

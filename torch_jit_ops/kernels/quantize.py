@@ -1,0 +1,39 @@
+"""Quantising to FP8: scale = amax / the format's largest value, and data = x / scale, correctly rounded."""
+
+import triton
+import triton.language as tl
+
+_LEAST_NORMAL = tl.constexpr(2.0**-126)
+
+
+@triton.jit
+def magnitude(x: tl.tensor) -> tl.tensor:
+    """|x| as an integer of the same order in which NaN is largest, so that a maximum keeps it."""
+    return x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def scale_for(largest: tl.tensor, FORMAT: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
+    """The scale of a block whose greatest `magnitude` is `largest`."""
+    LIMIT: tl.constexpr = 448.0 if FORMAT == tl.float8e4nv else 57344.0
+    scale = tl.div_rn(largest.to(tl.float32, bitcast=True), LIMIT)
+    scale = tl.maximum(scale, _LEAST_NORMAL, propagate_nan=tl.PropagateNan.ALL)
+    if POWER_OF_TWO:
+        bits = scale.to(tl.int32, bitcast=True)
+        scale = tl.where(bits < 0x7F800000, (bits + 0x7FFFFF) & 0x7F800000, bits).to(tl.float32, bitcast=True)
+    return scale
+
+
+@triton.jit
+def scaled_down(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """x / scale in `FORMAT`. One Newton step gives the reciprocal's product the bits of a true division."""
+    x, inverse = x.to(tl.float32), tl.div_rn(1.0, scale)
+    estimate = x * inverse
+    return tl.fma(tl.fma(estimate, scale, -x), -inverse, estimate).to(FORMAT)
+
+
+@triton.jit
+def quantize_rows(x: tl.tensor) -> tl.tuple:
+    """e4m3 data and a scale for each row of a tile that is 128 wide."""
+    scale = scale_for(tl.max(magnitude(x), axis=1), tl.float8e4nv, False)
+    return scaled_down(x, scale[:, None], tl.float8e4nv), scale

@@ -1,0 +1,137 @@
+"""Every dense product in one form: a batch of [M, K] x [N, K] with an epilogue."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..runtime import TensorSpec
+
+BLOCK = 128  # The extent of a scale block.
+MAX_EXTENT = 2**31 - 1
+
+
+class Factor(NamedTuple):
+    """An operand as [..., rows, K], and its scales laid out alike."""
+
+    values: TensorSpec
+    scale: TensorSpec | None = None
+
+    @property
+    def block(self) -> int:
+        """How many rows share a scale. Where all do, the scale's row stride is 0 and this is moot."""
+        return 1 if self.scale is None or self.scale.shape[-2] == self.values.shape[-2] > 1 else BLOCK
+
+    @property
+    def stepped(self) -> bool:
+        """Whether the scales vary along K."""
+        return self.scale is not None and self.scale.shape[-1] > 1
+
+    @property
+    def mT(self) -> "Factor":  # noqa: N802
+        """Swap the last two dimensions, unless this is a vector."""
+        return Factor(self.values.mT, self.scale and self.scale.mT) if len(self.values.shape) > 1 else self
+
+    def as_row(self) -> "Factor":
+        """A vector as a matrix of one row."""
+        return Factor(self.values.unsqueeze(0), self.scale and self.scale.unsqueeze(0))
+
+    def narrow(self, start: int, length: int) -> "Factor":
+        """Some of the rows. With blocks of rows, `start` is a multiple of the block."""
+        scale, block = self.scale, self.block
+        if scale is not None and scale.shape[-2] > 1:
+            scale = scale.narrow(-2, start // block, math.ceil(length / block))
+        return Factor(self.values.narrow(-2, start, length), scale)
+
+
+class Branch(NamedTuple):
+    """A weight with its bias [..., 1, N] and the place for its pre-activation."""
+
+    b: Factor
+    bias: TensorSpec | None = None
+    saved: TensorSpec | None = None
+
+    def halves(self) -> tuple["Branch", ...]:
+        """Gate and up of a weight that holds both."""
+        half = self.b.values.shape[-2] // 2
+        return tuple(
+            Branch(self.b.narrow(start, half), *[x and x.narrow(-1, start, half) for x in (self.bias, self.saved)])
+            for start in (0, half)
+        )
+
+
+class Problem(NamedTuple):
+    """out = activation(a @ b.T + bias) + residual. With two branches, the second multiplies the activation."""
+
+    out: TensorSpec
+    a: Factor
+    branches: tuple[Branch, ...]
+    residual: TensorSpec | None = None
+    activation: str | None = None
+
+    @property
+    def extents(self) -> tuple[int, int, int]:
+        return self.out.shape[-2], self.out.shape[-1], self.a.values.shape[-1]
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether `a` is 16-bit beside FP8 weights, and has to be quantised in 1x128 blocks."""
+        return self.a.values.dtype.itemsize > self.branches[0].b.values.dtype.itemsize
+
+    def map(self, by_row: Callable[[TensorSpec], TensorSpec], by_col: Callable[[TensorSpec], TensorSpec]) -> "Problem":
+        """Change every tensor: `by_row` those that have the result's rows, `by_col` the rest."""
+        (a, a_scale), residual = self.a, self.residual
+        branches = [
+            Branch(Factor(by_col(b), scale and by_col(scale)), bias and by_col(bias), saved and by_row(saved))
+            for (b, scale), bias, saved in self.branches
+        ]
+        a_factor = Factor(by_row(a), a_scale and by_row(a_scale))
+        return Problem(by_row(self.out), a_factor, tuple(branches), residual and by_row(residual), self.activation)
+
+
+def _coalesce(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
+    """Merge neighbouring dimensions that every tensor steps through evenly. Gives (size, innermost dim)."""
+    merged: list[tuple[int, int]] = []
+    for dim, size in enumerate(sizes):
+        if size == 1:
+            continue
+        if merged and merged[-1][0] * size <= MAX_EXTENT and all(s[merged[-1][1]] == s[dim] * size for s in strides):
+            size *= merged.pop()[0]
+        merged.append((size, dim))
+    return merged
+
+
+def simplify(problem: Problem) -> Problem:
+    """Broadcast every tensor over the batch, and fold as much of the batch as possible into M."""
+    *batch, m, _ = problem.out.shape
+    if not batch:
+        return problem
+    row_strides: list[tuple[int, ...]] = []
+    col_strides: list[tuple[int, ...]] = []
+
+    def by_row(spec: TensorSpec) -> TensorSpec:
+        rows = spec.shape[-2]
+        spec = spec.expand((*batch, *spec.shape[-2:]))
+        # Rows that share a scale in blocks are not evenly spaced; -1 merges with nothing.
+        row_strides.append((*spec.strides[:-2], 0 if rows == 1 else spec.strides[-2] if rows == m else -1))
+        return spec
+
+    def by_col(spec: TensorSpec) -> TensorSpec:
+        spec = spec.expand((*batch, *spec.shape[-2:]))
+        col_strides.append((*spec.strides[:-2], 0))
+        return spec
+
+    problem = problem.map(by_row, by_col)
+    merged = _coalesce([*batch, m], row_strides + col_strides)
+    if not merged or any(strides[merged[-1][1]] for strides in col_strides):
+        merged.append((1, len(batch)))
+    *outer, (folded, row_dim) = merged
+    sizes = tuple([size for size, _ in outer])
+
+    def with_rows(spec: TensorSpec, rows: int, dim: int) -> TensorSpec:
+        strides = (*[spec.strides[d] for _, d in outer], spec.strides[dim], spec.strides[-1])
+        return spec.as_strided((*sizes, rows, spec.shape[-1]), strides)
+
+    def keep_rows(spec: TensorSpec) -> TensorSpec:
+        return with_rows(spec, spec.shape[-2], -2)
+
+    return problem.map(lambda x: with_rows(x, folded, row_dim) if x.shape[-2] == m else keep_rows(x), keep_rows)

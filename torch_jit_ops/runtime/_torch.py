@@ -1,0 +1,77 @@
+"""The one module that uses PyTorch's private names."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+
+# A CPU-only build of PyTorch has neither, and never needs them.
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", NotImplemented)
+empty_cuda: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_strided_cuda
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+increment_version: Callable[[Sequence[torch.Tensor]], None] = _C._increment_version
+
+_plain = _C.DispatchKeySet(_C.DispatchKey.CUDA) | _C.DispatchKeySet(_C.DispatchKey.AutogradCUDA)
+# Key sets of calls on CUDA tensors that no mode, subclass or transform wants to see.
+PLAIN_CUDA = frozenset({_plain.raw_repr(), (_plain | _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)).raw_repr()})
+
+# For generated code, which cannot afford the call.
+TANGENTS_ACTIVE = "_jit_forward_ad._current_level >= 0"
+
+
+def tangents_active() -> bool:
+    """Whether forward-mode differentiation is under way."""
+    return forward_ad._current_level >= 0
+
+
+def fp32_matmul_precision() -> str:
+    """`torch.backends.cuda.matmul.fp32_precision`, without its microsecond of Python."""
+    return str(_C._get_fp32_precision_getter("cuda", "matmul"))
+
+
+def below_autograd(op: Any, keys: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _C._after_autograd_keyset, *args, **kwargs)
+
+
+def without_autocast(device_type: str) -> Any:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(getattr(_C.DispatchKey, f"Autocast{device_type.upper()}")))
+
+
+def single_level_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for one level of autograd; the dispatcher walks `torch.func`'s other levels."""
+    base: Any = super(torch.autograd.Function, function)
+    apply: Callable[..., Any] = base.apply
+    return apply
+
+
+single_level = enable_single_level_autograd_function
+
+
+def grad_modes() -> tuple[bool, bool]:
+    return torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+
+@contextmanager
+def restored_grad_modes(modes: tuple[bool, bool]) -> Iterator[None]:
+    with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
+        yield
+
+
+def key_compile_caches(name: str, fingerprint: Callable[[], str]) -> None:
+    """Make `torch.compile`'s caches, which ignore an op's Python code, depend on `fingerprint`."""
+    if config := sys.modules.get("torch._inductor.config"):
+        config.unsafe_marked_cacheable_functions[name] = fingerprint()
+
+
+def compiling_corrupts_dtypes() -> bool:
+    """Whether AOTInductor is compiling, in a release where it hands an op another dtype than it was given."""
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    return bool(inductor and inductor.V.aot_compilation and torch.__version__ < "2.14")

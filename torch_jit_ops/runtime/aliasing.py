@@ -1,0 +1,45 @@
+"""Keeps an op that writes to an argument from reading what it has already overwritten."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from . import _torch
+from .signature import Signature
+from .spec import TensorSpec
+
+
+def _same_elements(first: TensorSpec, second: TensorSpec) -> bool:
+    """Whether the two are the same view, given that they start at the same address."""
+    return (first.shape, first.strides, first.dtype) == (second.shape, second.strides, second.dtype)
+
+
+def guard(
+    run: Callable[[list[int]], Any],
+    retry: Callable[..., Any],
+    signature: Signature,
+    inputs: Sequence[TensorSpec | None],
+    may_alias: Mapping[str, str],
+) -> Callable[[list[int], Sequence[Any]], Any]:
+    """Wrap a bound plan. An input that overlaps a written tensor is copied, and the call goes to `retry`.
+
+    Addresses differ from call to call, so this is checked on plan hits too.
+    """
+    slots = [(slot, i, spec) for slot, (i, spec) in enumerate(zip(signature.tensors, inputs, strict=True)) if spec]
+    names = signature.names
+    pairs = [
+        (i, slot, spec.span, out_slot, out.span, may_alias.get(names[i]) == names[o] and _same_elements(spec, out))
+        for out_slot, o, out in slots
+        if o in signature.mutated
+        for slot, i, spec in slots
+        if i not in signature.mutated
+    ]
+
+    def guarded(addresses: list[int], args: Sequence[Any]) -> Any:
+        for i, slot, span, out_slot, out_span, may_coincide in pairs:
+            distance = addresses[slot] - addresses[out_slot]
+            if -span < distance < out_span and span and (distance or not may_coincide):
+                return retry(*args[:i], args[i].clone(), *args[i + 1 :])
+        _torch.increment_version([args[i] for i in signature.mutated])
+        return run(addresses)
+
+    return guarded

@@ -1,0 +1,183 @@
+"""`jit_op`: from an output rule and a planner to a PyTorch op."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import _torch, aliasing, autograd, binaries, dispatch
+from .autograd import Args, Gradient
+from .fingerprint import fingerprint
+from .launch import Launch
+from .plan import Plan, bind
+from .signature import Signature
+from .spec import TensorSpec
+from .target import Target, device_target
+
+Planner = Callable[..., Sequence[Launch]]
+
+
+class JitOp:
+    """An op whose kernels compile on its first real call. Made by `jit_op`."""
+
+    def __init__(
+        self,
+        name: str,
+        planner: Planner,
+        output: Callable[..., Any],
+        reference: Callable[..., None] | None,
+        mutates: Sequence[str],
+        may_alias: Mapping[str, str],
+        depends_on: Callable[..., Hashable] | None,
+    ) -> None:
+        self.name, self.planner, self.output, self.reference = name, planner, output, reference
+        self.signature = Signature(output, mutates)
+        self._may_alias = may_alias
+        self._cache = dispatch.PlanCache()
+        self._call, entry = dispatch.generate(
+            self.signature, self._cache, depends_on, miss=self._miss, record=self._record, redispatch=self._redispatch
+        )
+        self._traced: list[Callable[..., Any]] = [output]
+        self._instead: Callable[..., Any] | None = None
+        self._node = autograd.recorder(name, autograd.missing_gradient(name), self._call, self._redispatch)
+
+        namespace, _, self._short_name = name.partition("::")
+        self.library = library = torch.library.Library(namespace, "FRAGMENT")
+        library.define(self._short_name + self.signature.schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+        self.packet = getattr(getattr(torch.ops, namespace), self._short_name)
+        self.op = self.packet.default
+        library.impl(self._short_name, self._call, "CUDA")
+        library.impl(self._short_name, self._on_cpu, "CPU")
+        library.impl(self._short_name, entry, "Autograd", with_keyset=True)
+        torch.library.register_fake(name, self._fake, lib=library)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.op(*args, **kwargs)
+
+    def register_gradient(self, gradient: Gradient, instead: Callable[..., Any] | None = None) -> None:
+        """Make the op differentiable.
+
+        While a gradient is being recorded, `instead(*args)` is asked first. It may compute the result
+        through other ops, such as one that also returns what the backward needs, or return None.
+        """
+        self._node = autograd.recorder(self.name, gradient, self._call, self._redispatch)
+        self._instead = instead
+        self._traced += filter(None, (gradient.save, gradient.backward, gradient.jvp, instead))
+
+    def register_autocast(self, *names: str) -> None:
+        """Under autocast, cast these arguments to its dtype where they are fp32, fp16 or bf16."""
+        indices = {self.signature.names.index(name) for name in names}
+
+        def cast(device_type: str, *args: Any, **kwargs: Any) -> Any:
+            dtype, eligible = torch.get_autocast_dtype(device_type), (torch.float32, torch.float16, torch.bfloat16)
+            with _torch.without_autocast(device_type):
+                given = enumerate(self.signature.join(args, kwargs))
+                cast = [x.to(dtype) if i in indices and x is not None and x.dtype in eligible else x for i, x in given]
+                return self.signature.call(self.op, cast)
+
+        for device_type in ("cpu", "cuda"):
+            self.library.impl(self._short_name, functools.partial(cast, device_type), f"Autocast{device_type.upper()}")
+
+    def register_vmap(self, rule: Callable[..., Any]) -> None:
+        """As `torch.library.register_vmap`, but `rule` gets every argument and a dim for each positional one."""
+
+        def complete(info: Any, dims: Sequence[int | None], *args: Any, **kwargs: Any) -> Any:
+            dims = (*dims, *[None] * (self.signature.positional - len(dims)))
+            return self.signature.call(rule, self.signature.join(args, kwargs), info, dims)
+
+        torch.library.register_vmap(self.name, complete, lib=self.library)
+        self._traced.append(rule)
+
+    def allocate(self, args: Args) -> Any:
+        """Check the arguments and allocate the result."""
+        self.signature.check_devices(args)
+        return self.signature.call(self.output, args)
+
+    def plan(self, args: Args, result: Any, target: Target) -> Plan:
+        """Plan a call from its tensors' metadata. `result` is what `allocate` gave for it."""
+        specs = [TensorSpec.of(x, target) if isinstance(x, torch.Tensor) else x for x in args]
+        if isinstance(result, torch.Tensor):
+            outputs = leading = [TensorSpec.of(result, target)]
+        else:
+            outputs = [TensorSpec.of(x, target) for x in result or ()]
+            leading = [tuple(outputs)] if outputs else []  # type: ignore[list-item]
+        launches = self.signature.call(self.planner, specs, *leading)
+        return Plan([specs[i] for i in self.signature.tensors], outputs, launches)
+
+    def _miss(self, key: tuple[Any, ...], args: Args) -> Any:
+        _, device, stream, *_ = key
+        tensors = [args[i] for i in self.signature.tensors]
+        home = next(x for x in tensors if x is not None and x.is_cuda).get_device()
+        if home != device:
+            with torch.cuda.device(home):
+                return self._call(*args)
+        plan = self.plan(args, self.allocate(args), device_target(device))
+        run: Callable[..., Any] = bind(plan, device, stream)
+        addresses = [0 if x is None else x.data_ptr() for x in tensors]
+        binaries.counts.plans += 1
+        if self.signature.mutated:
+            run = aliasing.guard(run, self._call, self.signature, plan.inputs, self._may_alias)
+        self._cache.keep(key, run)
+        return run(addresses, args) if self.signature.mutated else run(addresses)
+
+    def _on_cpu(self, *args: Any, **kwargs: Any) -> Any:
+        if self.reference is None:
+            raise NotImplementedError(f"{self.name} has no CPU reference; move its tensors to a GPU")
+        args = self.signature.join(args, kwargs)
+        result = self.allocate(args)
+        _torch.increment_version([args[i] for i in self.signature.mutated])
+        with _torch.without_autocast("cpu"):
+            self.signature.call(self.reference, args, *([] if result is None else [result]))
+        return result
+
+    def _fake(self, *args: Any, **kwargs: Any) -> Any:
+        args = self.signature.join(args, kwargs)
+        _torch.key_compile_caches(f"torch.ops.{self.op}", lambda: fingerprint(self._traced))
+        for name, value in zip(self.signature.names, args, strict=True):
+            if isinstance(value, torch.dtype) and _torch.compiling_corrupts_dtypes():
+                raise NotImplementedError(
+                    f"{name} is {value}, and AOTInductor of PyTorch {torch.__version__} would pass another dtype; "
+                    f"leave {name} out, or use PyTorch 2.14 or newer"
+                )
+        return self.allocate(args)
+
+    def _redispatch(self, keys: Any, args: Args) -> Any:
+        return _torch.below_autograd(self.op, keys, *self.signature.split(args))
+
+    def _record(self, keys: Any, args: Args) -> Any:
+        if self.signature.mutated:
+            for i in self.signature.tensors:
+                if args[i] is not None and autograd.is_differentiated(args[i]):
+                    raise RuntimeError(
+                        f"{self.signature.names[i]} is being differentiated, but {self.name} writes to an argument "
+                        "and has no gradient; detach it, or use torch.no_grad()"
+                    )
+            return self._redispatch(keys, args)
+        result = self._instead(*args) if self._instead else None
+        return self._node(keys, args) if result is None else result
+
+
+def jit_op(
+    name: str,
+    *,
+    output: Callable[..., Any],
+    reference: Callable[..., None] | None = None,
+    mutates: Sequence[str] = (),
+    may_alias: Mapping[str, str] | None = None,
+    depends_on: Callable[..., Hashable] | None = None,
+) -> Callable[[Planner], JitOp]:
+    """Define the op `name` ("namespace::op") from a planner, `planner(out, *args) -> launches`.
+
+    The planner runs once for each layout of the arguments, and sees tensors as `TensorSpec`s. `out` is
+    the result or a tuple of results, and is left out for an op that returns nothing.
+
+    Args:
+        output: Checks the arguments and allocates the result, for real and for fake tensors alike. Its
+            annotations give the schema.
+        reference: Takes what the planner takes, as CPU tensors, and fills `out` in plain PyTorch.
+        mutates: The arguments that the op writes. Inputs that overlap them are copied first,
+        may_alias: except that each of these inputs may be the very tensor that it maps to.
+        depends_on: From all arguments, in order, to any global setting that the planner reads.
+    """
+    return lambda planner: JitOp(name, planner, output, reference, mutates, may_alias or {}, depends_on)

@@ -1,0 +1,47 @@
+"""What planning and compiling need to know of a GPU, whether or not it is present."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+KIB = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A GPU model: its compute capability (90 for sm_90), SM count and shared memory per block."""
+
+    arch: int
+    sms: int
+    shared_memory: int
+
+    def __post_init__(self) -> None:
+        if self.arch < 80:
+            raise RuntimeError(f"this GPU is sm_{self.arch}; torch_jit_ops needs sm_80 (Ampere) or newer")
+
+    @staticmethod
+    def named(name: str) -> "Target":
+        """A typical GPU of an architecture such as "sm_90", for building without one."""
+        if name not in _TYPICAL:
+            raise ValueError(f"target is {name!r}; expected one of {', '.join(_TYPICAL)}")
+        return Target(int(name.removeprefix("sm_")), *_TYPICAL[name])
+
+
+_TYPICAL = {
+    "sm_80": (108, 163 * KIB),
+    "sm_86": (84, 99 * KIB),
+    "sm_89": (128, 99 * KIB),
+    "sm_90": (132, 227 * KIB),
+    "sm_100": (148, 227 * KIB),
+    "sm_120": (170, 99 * KIB),
+    "sm_121": (48, 99 * KIB),
+}
+
+
+@functools.cache
+def device_target(device: int) -> Target:
+    if torch.version.hip:
+        raise RuntimeError("this PyTorch is built for ROCm; torch_jit_ops needs an NVIDIA GPU")
+    gpu = torch.cuda.get_device_properties(device)
+    return Target(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
