@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+_INFINITY = tl.constexpr(0x7F800000)
 _LEAST_NORMAL = tl.constexpr(2.0**-126)
 
 
@@ -13,23 +14,26 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _divide(x: tl.tensor, divisor: tl.tensor, inverse: tl.tensor) -> tl.tensor:
+    """One Newton step gives the product with the inverse the bits of a true division, without its branches."""
+    estimate = x * inverse
+    return tl.fma(tl.fma(estimate, divisor, -x), -inverse, estimate)
+
+
+@triton.jit
 def scale_for(largest: tl.tensor, FORMAT: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
     """The scale of a block whose greatest `magnitude` is `largest`."""
     LIMIT: tl.constexpr = 448.0 if FORMAT == tl.float8e4nv else 57344.0
-    scale = tl.div_rn(largest.to(tl.float32, bitcast=True), LIMIT)
-    scale = tl.maximum(scale, _LEAST_NORMAL, propagate_nan=tl.PropagateNan.ALL)
+    amax = largest.to(tl.float32, bitcast=True)
+    scale = tl.maximum(_divide(amax, LIMIT, 1 / LIMIT), _LEAST_NORMAL)
     if POWER_OF_TWO:
-        bits = scale.to(tl.int32, bitcast=True)
-        scale = tl.where(bits < 0x7F800000, (bits + 0x7FFFFF) & 0x7F800000, bits).to(tl.float32, bitcast=True)
-    return scale
+        scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & _INFINITY).to(tl.float32, bitcast=True)
+    return tl.where(largest < _INFINITY, scale, amax)
 
 
 @triton.jit
 def scaled_down(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """x / scale in `FORMAT`. One Newton step gives the reciprocal's product the bits of a true division."""
-    x, inverse = x.to(tl.float32), tl.div_rn(1.0, scale)
-    estimate = x * inverse
-    return tl.fma(tl.fma(estimate, scale, -x), -inverse, estimate).to(FORMAT)
+    return _divide(x.to(tl.float32), scale, 1 / scale).to(FORMAT)
 
 
 @triton.jit

@@ -134,7 +134,7 @@ def _hopper(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Lau
     )
     schedule, count = _schedule(problem, choice, depth)
     arguments = _product(problem, a, parts, block), schedule, Int(tile.ahead // cols) if ahead else None
-    registers = 168 if tile.roles == 2 else 80 if problem.quantizes else 128
+    registers = 80 if problem.quantizes else 128 if tile.shares_sm else 168
     return Launch(hopper_gemm, min(count, sms), arguments, maxnreg=registers, dependent=True, SHAPE=shape)
 
 

@@ -87,7 +87,7 @@ def multiply(
     """16-bit operands: the tensor cores keep the sums."""
     PARTS: gl.constexpr = len(ring.parts)
     pending = [hopper.warpgroup_mma_init(_zeros(ROWS, part.width, SWAP, 16)) for part in product.parts]
-    previous = stage
+    previous = 0
     for step in range(work.first, work.last):
         mbarrier.wait(ring.full.index(stage), phase)
         started = ()
