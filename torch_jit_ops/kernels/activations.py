@@ -3,31 +3,39 @@
 import triton
 import triton.language as tl
 
-# With t = 1 / (1 + 5|x| / 16), the normal tail is t * 2^(P(t) - x^2 * log2(e) / 2). These are least-squares
-# fits of P at Chebyshev nodes for |x| <= 14, highest power first, with relative errors of 2e-5 and 2e-8.
-_COARSE = tl.constexpr((0.28444509, -1.11031463, 1.0988595, 0.226202534, 1.50938324, -3.00859556))
+# Least-squares fits of the normal tail at Chebyshev nodes in 0 <= x <= 14, highest power first.
+# tail = 2^P(x), within 1e-4 of its value where fp16 can hold it and 5e-4 beyond.
+_COARSE = tl.constexpr((3.37348892e-08, -2.07802015e-06, 5.48993942e-05, -0.000823422124, 0.00788900818, -0.0522793549, -0.460550504, -1.15030521, -1.0000637))
+# tail = t * 2^(P(t) - x^2 * log2(e) / 2) with t = 1 / (1 + 5x / 16), within 2e-8.
 _FINE = tl.constexpr((0.255992032, -1.50028848, 3.53111821, -4.13108744, 2.52234586, -1.15863467, 0.509384446, 0.527365702, 1.44783919, -3.00403485))
 
 
 @triton.jit
-def _normal_cdf(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
-    t = 1 / (1 + 0.3125 * tl.abs(x))
-    power = COEFFICIENTS[0]
+def _polynomial(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
+    total = COEFFICIENTS[0]
     for i in tl.static_range(1, len(COEFFICIENTS)):
-        power = power * t + COEFFICIENTS[i]
-    tail = t * tl.exp2(power - 0.7213475204444817 * x * x)
-    return tl.where(x < 0, tail, 1 - tail)
+        total = total * x + COEFFICIENTS[i]
+    return total
+
+
+@triton.jit
+def _relu(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def _gelu(x: tl.tensor, RESULT: tl.constexpr) -> tl.tensor:
     if x.dtype == tl.float64:
-        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    elif RESULT == tl.float32:
-        cdf = _normal_cdf(x, _FINE)
+        result = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
     else:
-        cdf = _normal_cdf(x, _COARSE)
-    return x * cdf
+        size = tl.minimum(tl.abs(x), 14)
+        if RESULT == tl.float32:
+            t = 1 / (1 + 0.3125 * size)
+            tail = t * tl.exp2(_polynomial(t, _FINE) - 0.7213475204444817 * size * size)
+        else:
+            tail = tl.exp2(_polynomial(size, _COARSE))
+        result = _relu(x) - size * tail
+    return result
 
 
 @triton.jit
@@ -39,7 +47,7 @@ def _times_sigmoid(x: tl.tensor, logit: tl.tensor) -> tl.tensor:
 def activate(x: tl.tensor, NAME: tl.constexpr, RESULT: tl.constexpr) -> tl.tensor:
     """Apply the activation `NAME`, accurately enough for a result of type `RESULT`."""
     if NAME == "relu" or NAME == "relu2":
-        x = tl.maximum(x, 0, propagate_nan=tl.PropagateNan.ALL)
+        x = _relu(x)
     if NAME == "relu2":
         x *= x
     if NAME == "gelu":

@@ -39,6 +39,7 @@ class Scale(NamedTuple):
 class Operand(NamedTuple):
     matrix: Matrix | None
     tiled: Tiled | None
+    edge: Any  # The map for the last tile of `a`, cut to the eighths of it that hold rows, or None.
     step_scale: Scale | None  # Varies along K, so the main loop applies it.
     final_scale: Scale | None  # Does not, so the epilogue does.
     quantize: Any  # It is 16-bit, and the kernel turns it into e4m3 in 1x128 blocks.
@@ -73,9 +74,8 @@ class Product(NamedTuple):
 
 
 class Split(NamedTuple):
-    """Every tile after the first `whole` is cut `ways` along K."""
+    """Every tile is cut `ways` along K."""
 
-    whole: Any
     ways: Any
     partials: Any
     counters: Any
@@ -95,6 +95,13 @@ class Schedule(NamedTuple):
     split: Split | None = None
 
 
+class Handover(NamedTuple):
+    """How a block that shares its SM keeps memory busy between two launches."""
+
+    prefetch: Any  # Bytes of each row of b to ask for while the previous kernel ends.
+    lead: Any  # The next kernel may start this many steps before the last load.
+
+
 class Work(NamedTuple):
     """One block's turn: the tile at (`row`, `col`) of a batch entry, over steps `first` to `last` of K."""
 
@@ -103,18 +110,17 @@ class Work(NamedTuple):
     col: Any
     first: Any
     last: Any
-    piece: Any  # Its number among the pieces of split tiles; negative for a whole tile.
+    piece: Any  # Its number in the schedule.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class HopperShape:
-    """The compile-time shape of a Hopper block, beyond its tile."""
+    """The compile-time shape of a Hopper block, beyond its tile. Each is made once, so identity compares them."""
 
     roles: int  # Math roles.
     swap: bool
     chunk: int  # Columns that the epilogue handles at once.
     stages: int
-    stage_bytes: int  # What TMA brings for each stage.
+    weight_bytes: int  # What TMA brings of b for each stage.
     copies_scales: bool
     staging: int  # Buffers of one chunk for each role's stores.
-    turns: bool = True

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .activations import activate
 from .arguments import Matrix, Part, Product, Schedule, Work
-from .schedule import cells, inside, scale_cells, skip_batch
+from .schedule import cells, inside, row_cells, scale_cells
 
 
 @triton.jit
@@ -17,8 +17,7 @@ def preactivation(
     if part.b.final_scale is not None:
         total *= tl.load(scale_cells(part.b.final_scale, work, cols, schedule.n))[None, :]
     if part.bias is not None:
-        bias = skip_batch(part.bias.data, part.bias.batch_strides, work) + cols * part.bias.col_stride
-        total += tl.load(bias, mask=cols < schedule.n).to(total.dtype)[None, :]
+        total += tl.load(row_cells(part.bias, work, cols), mask=cols < schedule.n).to(total.dtype)[None, :]
     return total
 
 

@@ -16,3 +16,9 @@ def wait_for_previous(DEPENDENT: tl.constexpr) -> None:
 def let_next_start(DEPENDENT: tl.constexpr) -> None:
     if DEPENDENT:
         gdc_launch_dependents()
+
+
+@triton.jit
+def let_next_start_if(condition: tl.tensor) -> None:
+    if condition:
+        gdc_launch_dependents()

@@ -17,7 +17,7 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 def _divide(x: tl.tensor, divisor: tl.tensor, inverse: tl.tensor) -> tl.tensor:
     """One Newton step gives the product with the inverse the bits of a true division, without its branches."""
     estimate = x * inverse
-    return tl.fma(tl.fma(estimate, divisor, -x), -inverse, estimate)
+    return tl.fma(tl.fma(estimate, divisor, x * -1), inverse * -1, estimate)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ def work_count(schedule: Schedule) -> tl.tensor:
     for dim in tl.static_range(len(schedule.batch)):
         count *= schedule.batch[dim]
     if schedule.split is not None:
-        count += (count - schedule.split.whole) * (schedule.split.ways - 1)
+        count *= schedule.split.ways
     return count
 
 
@@ -30,15 +30,12 @@ def _divide(number: tl.tensor, divisor: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def locate(schedule: Schedule, index: tl.tensor) -> Work:
-    tile, first, last, piece = index, index * 0, ceil_div(schedule.k, schedule.tile_k), index * 0 - 1
+    tile, first, last = index, index * 0, ceil_div(schedule.k, schedule.tile_k)
     if schedule.split is not None:
-        split = schedule.split
-        piece = index - split.whole
-        if piece >= 0:
-            shared, way = _divide(piece, split.ways)
-            length, longer = _divide(last, split.ways)
-            tile, first = split.whole + shared, way * length + min(way, longer)
-            last = first + length + (way < longer).to(tl.int32)
+        tile, way = _divide(index, schedule.split.ways)
+        length, longer = _divide(last, schedule.split.ways)
+        first = way * length + min(way, longer)
+        last = first + length + (way < longer).to(tl.int32)
 
     tile_rows, tile_cols = ceil_div(schedule.m, schedule.tile_m), ceil_div(schedule.n, schedule.tile_n)
     batch = ()
@@ -53,7 +50,7 @@ def locate(schedule: Schedule, index: tl.tensor) -> Work:
     top = band * schedule.band
     col, row = _divide(tile, min(tile_rows - top, schedule.band))
     row, col = (top + row) * schedule.tile_m, col * schedule.tile_n
-    return Work(batch=batch, row=row, col=col, first=first, last=last, piece=piece)
+    return Work(batch=batch, row=row, col=col, first=first, last=last, piece=index)
 
 
 @triton.jit
@@ -68,6 +65,12 @@ def cells(matrix: Matrix, work: Work, rows: tl.tensor, cols: tl.tensor) -> tl.te
     """Pointers to the given rows and columns. Strides are 64 bits wide, so offsets never wrap."""
     start = skip_batch(matrix.data, matrix.batch_strides, work)
     return start + rows[:, None] * matrix.row_stride + cols[None, :] * matrix.col_stride
+
+
+@triton.jit
+def row_cells(matrix: Matrix, work: Work, cols: tl.tensor) -> tl.tensor:
+    """Pointers into a matrix of one row."""
+    return skip_batch(matrix.data, matrix.batch_strides, work) + cols * matrix.col_stride
 
 
 @triton.jit

@@ -14,7 +14,7 @@ def _gather(
     totals: tl.tuple, at: tl.tensor, wanted: tl.tensor, ways: tl.tensor, PIECE: tl.constexpr, UNROLL: tl.constexpr
 ) -> tl.tuple:
     """`UNROLL` pieces are in flight at once, since each round trip to L2 costs about 0.3 us."""
-    totals = [tl.where(wanted & (ways < 0), total, 0) for total in totals]
+    totals = [tl.where(False, total, 0) for total in totals]  # Zeros in the same layout.
     for start in range(0, ways, UNROLL):
         for ahead in tl.static_range(UNROLL):
             piece, mask, sums = at + (start + ahead) * PIECE, wanted & (start + ahead < ways), ()
@@ -42,16 +42,14 @@ def merge(
     """
     SHARE: tl.constexpr = len(totals) * offsets.numel
     PIECE: tl.constexpr = ROLES * SHARE
-    complete = work.piece < 0
-    if not complete:
-        tile = work.piece // split.ways
-        for i in tl.static_range(len(totals)):
-            tl.store(split.partials + (work.piece * PIECE + ROLE * SHARE + i * offsets.numel) + offsets, totals[i], wanted)
-        tl.debug_barrier()  # One thread arrives for all.
-        counter = split.counters + tile * ROLES + ROLE
-        complete = tl.atomic_add(counter, 1, sem="acq_rel") == split.ways - 1
-        if complete:
-            tl.store(counter, 0)
-            at = split.partials + (tile * split.ways * PIECE + ROLE * SHARE) + offsets
-            totals = _gather(totals, at, wanted, split.ways, PIECE, min(max(32 * THREADS // SHARE, 1), 4))
+    tile = (work.piece.to(tl.uint32) // split.ways.to(tl.uint32)).to(tl.int32)
+    for i in tl.static_range(len(totals)):
+        tl.store(split.partials + (work.piece * PIECE + ROLE * SHARE + i * offsets.numel) + offsets, totals[i], wanted)
+    tl.debug_barrier()  # One thread arrives for all.
+    counter = split.counters + tile * ROLES + ROLE
+    complete = tl.atomic_add(counter, 1, sem="acq_rel") == split.ways - 1
+    if complete:
+        tl.store(counter, 0)
+        at = split.partials + (tile * split.ways * PIECE + ROLE * SHARE) + offsets
+        totals = _gather(totals, at, wanted, split.ways, PIECE, min(max(64 * THREADS // SHARE, 1), 4))
     return totals, complete

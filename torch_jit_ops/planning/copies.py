@@ -20,7 +20,7 @@ def _without_repeats(spec: TensorSpec) -> TensorSpec:
 def _copy(source: TensorSpec, target: TensorSpec) -> Launch:
     *batch, rows, cols = source.shape
     tile_m, tile_n = (64, 64) if layouts.is_transposed(source) else (8, 256)
-    m, n = layouts.extent(rows, 16 if tile_m == 64 else 1), layouts.extent(cols, 16)
+    m, n = Int(rows, 16 if tile_m == 64 else 1), Int(cols, 16)
     schedule = Schedule(m, n, Int(0), tuple(map(Int, batch)), Int(1), Constant(tile_m), Constant(tile_n), Constant(1))
     grid = math.prod(batch) * math.ceil(rows / tile_m) * math.ceil(cols / tile_n)
     e8m0, dependent = source.dtype == torch.float8_e8m0fnu, source.target.arch >= 90

@@ -1,6 +1,8 @@
 """Tensors as kernel arguments: what TMA can move, and what the compiler may assume of the rest."""
 
+import functools
 import math
+from typing import NamedTuple
 
 from ..kernels.arguments import Matrix, Scale, Tiled
 from ..runtime import Constant, Int, TensorMap, TensorSpec
@@ -11,29 +13,24 @@ _ONE = Constant(1)
 _MAX_STRIDE_BYTES = 2**40
 
 
-def extent(size: int, vector: int) -> Int:
-    """An extent, known as a multiple of `vector` where it is one, so that masks allow wide accesses."""
-    return Int(size, 1 if size % vector else vector)
-
-
-def _stride(stride: int, vector: int) -> Int:
-    return Int(stride, 1 if stride % vector else vector, 64)
+def _is_transposed(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return strides[-2] == 1 and shape[-2] > 1 and (strides[-1] != 1 or shape[-1] == 1)
 
 
 def is_transposed(spec: TensorSpec) -> bool:
     """Whether memory runs along the rows and not along the columns."""
-    return spec.strides[-2] == 1 and spec.shape[-2] > 1 and (spec.strides[-1] != 1 or spec.shape[-1] == 1)
+    return spec.strides[-2] == 1 and _is_transposed(spec.shape, spec.strides)
 
 
 def matrix(spec: TensorSpec) -> Matrix:
     vector = ALIGNMENT // spec.dtype.itemsize
     *batch, row, col = spec.strides
-    batch_strides = tuple([_stride(stride, vector) for stride in batch])
+    batch_strides = tuple([Int(stride, vector, 64) for stride in batch])
     if spec.shape[-2] == 1:
         row = 0
     if is_transposed(spec):
-        return Matrix(spec, batch_strides, _ONE, _stride(col if spec.shape[-1] > 1 else 0, vector))
-    return Matrix(spec, batch_strides, _stride(row, vector), _ONE if col == 1 else _stride(col, vector))
+        return Matrix(spec, batch_strides, _ONE, Int(col if spec.shape[-1] > 1 else 0, vector, 64))
+    return Matrix(spec, batch_strides, Int(row, vector, 64), _ONE if col == 1 else Int(col, vector, 64))
 
 
 def scale(factor: Factor) -> Scale | None:
@@ -45,41 +42,48 @@ def scale(factor: Factor) -> Scale | None:
     return Scale(Matrix(spec, tuple(batch), row, col), Constant(factor.block))
 
 
-def tma_view(spec: TensorSpec) -> tuple[TensorSpec, tuple[int, ...]] | None:
-    """`spec` as TMA sees it, with the batch strides in units of the view's first dimension, or None.
+class _TmaView(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    batch_steps: tuple[Int, ...]  # The batch strides, in units of the view's first dimension.
+    transposed: Constant
 
-    A view has one batch dimension, whose stride divides all of the real ones.
-    """
-    *batch, rows, cols = spec.shape
-    *batch_strides, row, col = spec.strides
-    if is_transposed(spec):
+
+@functools.lru_cache(maxsize=256)  # A plan asks about each tensor several times, and about a weight again and again.
+def _tma_view(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> _TmaView | None:
+    """A layout as TMA sees it: with one batch dimension, whose stride divides all of the real ones."""
+    rows, cols, row, col = shape[-2], shape[-1], strides[-2], strides[-1]
+    if transposed := _is_transposed(shape, strides):
         rows, cols, row, col = cols, rows, col, row
-    vector, limit = ALIGNMENT // spec.dtype.itemsize, _MAX_STRIDE_BYTES // spec.dtype.itemsize
+    vector, limit = ALIGNMENT // size, _MAX_STRIDE_BYTES // size
     if rows == 1:
         row = cols + -cols % vector
-    if not spec.aligned or (col != 1 and cols > 1) or row % vector or not cols <= row < limit:
+    if (col != 1 and cols > 1) or row % vector or not cols <= row < limit:
         return None
-    unit = math.gcd(*batch_strides)
+    unit = math.gcd(*strides[:-2])
     if not unit:
-        return spec.as_strided((rows, cols), (row, 1)), ()
-    steps = tuple([stride // unit for stride in batch_strides])
-    entries = 1 + sum((size - 1) * step for size, step in zip(batch, steps, strict=True))
+        return _TmaView((rows, cols), (row, 1), (), Constant(transposed))
+    steps = [stride // unit for stride in strides[:-2]]
+    entries = 1 + sum((extent - 1) * step for extent, step in zip(shape[:-2], steps, strict=True))
     if unit % vector or unit >= limit or entries > MAX_EXTENT:
         return None
-    return spec.as_strided((entries, rows, cols), (unit, row, 1)), steps
+    return _TmaView((entries, rows, cols), (unit, row, 1), tuple(map(Int, steps)), Constant(transposed))
 
 
-def tiled(spec: TensorSpec, rows: int, cols: int) -> Tiled | None:
-    """`spec` in blocks of [rows, cols], if TMA can read it."""
-    if not (found := tma_view(spec)):
-        return None
-    view, steps = found
-    transposed = is_transposed(spec)
-    block = (cols, rows) if transposed else (rows, cols)
-    steps_known = tuple([Int(step) for step in steps])
-    return Tiled(TensorMap(view, (1, *block) if steps else block), steps_known, Constant(transposed))
+def tma_reads(spec: TensorSpec) -> bool:
+    return spec.aligned and _tma_view(spec.shape, spec.strides, spec.dtype.itemsize) is not None
 
 
 def tma_writes(spec: TensorSpec) -> bool:
     """TMA stores whole 16-byte pieces, so it would write past the end of any other row."""
-    return not is_transposed(spec) and spec.shape[-1] * spec.dtype.itemsize % ALIGNMENT == 0 and bool(tma_view(spec))
+    return not is_transposed(spec) and spec.shape[-1] * spec.dtype.itemsize % ALIGNMENT == 0 and tma_reads(spec)
+
+
+def tiled(spec: TensorSpec, rows: int, cols: int) -> Tiled:
+    """`spec`, which TMA must be able to read, in blocks of [rows, cols]."""
+    view = _tma_view(spec.shape, spec.strides, spec.dtype.itemsize)
+    assert view is not None
+    shape, strides, steps, transposed = view
+    block = (cols, rows) if transposed.value else (rows, cols)
+    seen = TensorSpec(spec.memory, shape, strides, spec.dtype, spec.offset)
+    return Tiled(TensorMap(seen, (1, *block) if steps else block), steps, transposed)

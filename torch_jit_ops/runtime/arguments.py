@@ -9,28 +9,44 @@ import torch
 from .spec import ALIGNMENT, TensorSpec
 
 
-class Int(NamedTuple):
-    """An integer of which the compiler knows only its width and that `multiple_of` divides it.
+# A type is a tuple that starts with its kind:
+#   ("pointer", dtype, multiple of)   ("int", bits, multiple of)   ("float",)
+#   ("map", dtype, block)   ("constant", class, value)   ("tuple", class, *the members' types)
+Type = tuple[Any, ...]
 
-    A plain `int` argument is 32 bits wide where it fits, and known as a multiple of 16 where it is one.
+
+class Int:
+    """An integer of which the compiler knows only its width and, if it is one, that it is a multiple of `factor`.
+
+    A plain `int` argument is `Int(value, 16)`, and 64 bits wide where it has to be.
     """
 
-    value: int
-    multiple_of: int = 1
-    bits: int = 32
+    __slots__ = ("type", "value")
+
+    def __init__(self, value: int, factor: int = 1, bits: int = 32) -> None:
+        if value.bit_length() >= bits:
+            raise ValueError(f"{value} does not fit in {bits} bits")
+        self.value, self.type = value, ("int", bits, 1 if value % factor else factor)
 
 
-class Constant(NamedTuple):
+class Constant:
     """A compile-time value among the arguments. `None` needs no wrapper."""
 
-    value: Hashable
+    __slots__ = ("type", "value")
+
+    def __init__(self, value: Hashable) -> None:
+        self.value, self.type = value, ("constant", type(value), value)
 
 
 class TensorMap(NamedTuple):
-    """A TMA descriptor that moves `block`-shaped pieces of `tensor`, whose last stride is 1."""
+    """A TMA descriptor that moves `block`-shaped pieces of `tensor`, whose last stride is 1.
+
+    With `rows`, it moves only that many of a block's rows. The binary does not depend on the number.
+    """
 
     tensor: TensorSpec
     block: tuple[int, ...]
+    rows: int | None = None
 
 
 @dataclass(frozen=True)
@@ -40,42 +56,44 @@ class Counters:
     SIZE: ClassVar[int] = 1024
 
 
-# A type is a tuple that starts with its kind:
-#   ("pointer", dtype, multiple of)   ("int", bits, multiple of)   ("float",)
-#   ("map", dtype, block)   ("constant", class, value)   ("tuple", class, *the members' types)
-Type = tuple[Any, ...]
 Value = int | float | TensorSpec | TensorMap | Counters
 
 _NONE = ("constant", type(None), None)
 
 
-def describe(argument: Any, values: list[Value]) -> Type:
-    """Return the type of `argument`, and append what the kernel receives for it to `values`."""
-    kind = type(argument)
-    if argument is None:
-        return _NONE
-    if kind is Int:
-        value, multiple_of, bits = argument
-        if value % multiple_of or value.bit_length() >= bits:
-            raise ValueError(f"{value} is not a {bits}-bit multiple of {multiple_of}")
-        values.append(value)
-        return ("int", bits, multiple_of)
-    if kind is Constant:
-        return ("constant", type(argument.value), argument.value)
-    if kind is not TensorMap and isinstance(argument, tuple):
-        return ("tuple", kind, *[_NONE if member is None else describe(member, values) for member in argument])
-    values.append(argument)
-    if kind is TensorSpec:
+def describe(arguments: tuple[Any, ...], values: list[Value]) -> Type:
+    """Return the type of a tuple of arguments, and append what the kernel receives for them to `values`."""
+    types: list[Any] = ["tuple", type(arguments)]
+    for argument in arguments:
+        kind = type(argument)
+        if argument is None:
+            types.append(_NONE)
+        elif kind is Constant:
+            types.append(argument.type)
+        elif kind is Int:
+            values.append(argument.value)
+            types.append(argument.type)
+        elif kind is TensorMap:
+            values.append(argument)
+            types.append(("map", argument.tensor.dtype, argument.block))
+        elif isinstance(argument, tuple):
+            types.append(describe(argument, values))
+        else:
+            values.append(argument)
+            types.append(_plain_type(argument))
+    return tuple(types)
+
+
+def _plain_type(argument: object) -> Type:
+    if isinstance(argument, TensorSpec):
         return ("pointer", argument.dtype, ALIGNMENT if argument.aligned else 1)
-    if kind is TensorMap:
-        return ("map", argument.tensor.dtype, argument.block)
-    if kind is int:
-        return ("int", 32 if argument.bit_length() < 32 else 64, 1 if argument % 16 else 16)
-    if kind is float:
-        return ("float",)
-    if kind is Counters:
+    if isinstance(argument, Counters):
         return ("pointer", torch.int32, ALIGNMENT)
-    raise TypeError(f"a kernel cannot take a {kind.__name__}; expected a tensor, number, tuple or Constant")
+    if type(argument) is int:
+        return Int(argument, 16, 32 if argument.bit_length() < 32 else 64).type
+    if type(argument) is float:
+        return ("float",)
+    raise TypeError(f"a kernel cannot take a {type(argument).__name__}; expected a tensor, number, tuple or Constant")
 
 
 def parameter_codes(described: Type) -> list[str]:

@@ -9,14 +9,14 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from . import binaries
-from .arguments import parameter_codes
+from .arguments import TensorMap, parameter_codes
 from .launch import Variant
-from .spec import TensorSpec
 from .store import Binary
 from .target import device_target
 
 MAP_ALIGNMENT = 64
 _SOME_ADDRESS = 512
+_SMALL = 128 * 1024
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -119,15 +119,16 @@ def _version() -> int:
     return int(check(cuda.cuDriverGetVersion()))
 
 
-def encode_map(at: int, tensor: TensorSpec, box: list[int], swizzle: int) -> Any:
+def encode_map(at: int, described: TensorMap, box: list[int], swizzle: int) -> Any:
     """Write a tensor map at the host address `at`. Its data address is set before each launch."""
+    tensor, _, rows = described
     size = tensor.dtype.itemsize
-    shape = [cuda.cuuint64_t(extent) for extent in reversed(tensor.shape)]
+    shape = list(map(cuda.cuuint64_t, tensor.shape[::-1]))
     strides = [cuda.cuuint64_t(stride * size) for stride in tensor.strides[-2::-1] or (0,)]
-    options = _map_options(tuple(box), swizzle)
+    options = _map_options((*box[:-2], rows, box[-1]) if rows else tuple(box), swizzle)
     encoded = check(cuda.cuTensorMapEncodeTiled(_MAP_TYPES[size], len(shape), _SOME_ADDRESS, shape, strides, *options))
     ctypes.memmove(at, encoded.getPtr(), 128)
-    if _version() <= 13010 and tensor.span < 128 * 1024:
+    if (tensor.shape[0] - 1) * tensor.strides[0] < _SMALL and tensor.span < _SMALL and _version() <= 13010:
         # These drivers set a bit that is wrong for small tensors; CUTLASS and Triton clear it too.
         ctypes.c_uint64.from_address(at + 8).value &= ~(1 << 21)
     return cuda.CUtensorMap(_ptr=at)

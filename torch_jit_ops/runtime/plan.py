@@ -15,6 +15,7 @@ from .launch import Launch
 from .spec import Memory, TensorSpec
 
 SCRATCH_ALIGNMENT = 512
+_ADDRESSES = (TensorSpec, Counters)
 
 
 @dataclass(slots=True)
@@ -65,16 +66,16 @@ def _prepare(launch: Launch, places: _Places, device: int, stream: int) -> tuple
     numbers: list[Any] = []
     pointers, described = [], []
     for value in launch.values:
-        if isinstance(value, int | float):
-            numbers.append(value)
-        elif isinstance(value, TensorMap):
-            described.append((base + offsets[len(numbers) + len(described)], value.tensor))
+        if type(value) is TensorMap:
+            described.append((base + offsets[len(numbers) + len(described)], value))
             numbers += value.tensor.shape + value.tensor.strides
-        else:
+        elif isinstance(value, _ADDRESSES):
             pointers.append(((padding + offsets[len(numbers) + len(described)]) // 8, *places.of(value)))
             numbers.append(0)
+        else:
+            numbers.append(value)
     function.parameters.pack_into(words, padding, *numbers)
-    maps = [(driver.encode_map(at, tensor, *next(boxes)), *places.of(tensor)) for at, tensor in described]
+    maps = [(driver.encode_map(at, value, *next(boxes)), *places.of(value.tensor)) for at, value in described]
     table = array("Q", [base + offset for offset in offsets])
     config = driver.launch_config(function, launch.grid, stream, launch.dependent)
     return words, pointers, maps, config, function.handle, table.buffer_info()[0], table

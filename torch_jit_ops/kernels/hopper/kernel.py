@@ -11,11 +11,12 @@ Two FP8 math roles also take turns at the tensor cores, through named barriers 1
 import triton.language as tl
 
 from .. import overlap
-from ..arguments import Product, Schedule
+from ..arguments import Handover, Product, Schedule
 from ..schedule import locate, work_count
 from ._gluon import gl, gluon, hopper, tma
-from .load import load, prefetch, quantize
+from .load import load, quantize
 from .multiply import multiply, multiply_scaled, turn
+from .prefetch import prefetch_epilogue, prefetch_weights
 from .ring import Ring, make_ring
 from .write import make_staging, write
 
@@ -26,13 +27,14 @@ def _math(
 ) -> None:
     ROWS: gl.constexpr = schedule.tile_m // SHAPE.roles
     SCALED: gl.constexpr = ring.a.tiles.dtype.is_fp8()
-    TURNS: gl.constexpr = SCALED and SHAPE.roles == 2 and SHAPE.turns
+    TURNS: gl.constexpr = SCALED and SHAPE.roles == 2
     stage, phase, slot = 0, 0, 0
     if TURNS and ROLE == 1:
         turn("arrive", 0)
     overlap.wait_for_previous(True)
     for index in range(gl.program_id(0), work_count(schedule), gl.num_programs(0)):
         work = locate(schedule, index)
+        prefetch_epilogue(product, schedule, work, work.row + ROLE * ROWS, ROWS)
         if SCALED:
             chunks, stage, phase = multiply_scaled(
                 product, ring, work, stage, phase, ROLE, ROWS, SHAPE.swap, SHAPE.chunk, TURNS
@@ -47,12 +49,11 @@ def _math(
 
 
 @gluon.jit
-def hopper_gemm(product: Product, schedule: Schedule, ahead: tl.tensor, SHAPE: gl.constexpr) -> None:
-    """`ahead` is how many bytes of each row of b to prefetch, or None."""
-    if ahead is not None:
+def hopper_gemm(product: Product, schedule: Schedule, handover: Handover, SHAPE: gl.constexpr) -> None:
+    if handover is not None:
         work = locate(schedule, gl.program_id(0))
         for i in gl.static_range(len([0 for _ in product.parts])):
-            prefetch(product.parts[i], schedule, work, ahead)
+            prefetch_weights(product.parts[i], schedule, work, handover.prefetch)
     ring = make_ring(product, schedule, SHAPE.stages, SHAPE.roles, SHAPE.chunk)
     hopper.fence_async_shared()
     ROWS: gl.constexpr = schedule.tile_m // SHAPE.roles
@@ -63,7 +64,7 @@ def hopper_gemm(product: Product, schedule: Schedule, ahead: tl.tensor, SHAPE: g
             [
                 (_math, (product, schedule, ring, staging, FIRST, SHAPE)),
                 (_math, (product, schedule, ring, make_staging(product, ROWS, SHAPE), FIRST + 1, SHAPE)),
-                (load, (product, schedule, ring, SHAPE)),
+                (load, (product, schedule, ring, handover, SHAPE)),
             ],
             [4, 1],
             [232, 40],
@@ -72,13 +73,13 @@ def hopper_gemm(product: Product, schedule: Schedule, ahead: tl.tensor, SHAPE: g
         gl.warp_specialize(
             [
                 (_math, (product, schedule, ring, staging, FIRST, SHAPE)),
-                (quantize, (product, schedule, ring)),
-                (load, (product, schedule, ring, SHAPE)),
+                (quantize, (schedule, ring)),
+                (load, (product, schedule, ring, handover, SHAPE)),
             ],
             [4, 1],
-            [96, 40],
+            [64, 40],
         )
     else:
         gl.warp_specialize(
-            [(_math, (product, schedule, ring, staging, FIRST, SHAPE)), (load, (product, schedule, ring, SHAPE))], [1], [40]
+            [(_math, (product, schedule, ring, staging, FIRST, SHAPE)), (load, (product, schedule, ring, handover, SHAPE))], [1], [40]
         )

@@ -88,6 +88,7 @@ def multiply(
     PARTS: gl.constexpr = len(ring.parts)
     pending = [hopper.warpgroup_mma_init(_zeros(ROWS, part.width, SWAP, 16)) for part in product.parts]
     previous = 0
+    gl.assume(work.first < work.last)  # With a path around the loop, ptxas may serialise the products.
     for step in range(work.first, work.last):
         mbarrier.wait(ring.full.index(stage), phase)
         started = ()

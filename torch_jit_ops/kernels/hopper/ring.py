@@ -21,6 +21,8 @@ class Ring(NamedTuple):
     parts: Any  # A lane for each part of the tile.
     full: Any
     empty: Any
+    raw: Any  # The 16-bit tiles of an `a` that is quantised here,
+    arrived: Any  # and the barriers that say when they are there.
 
 
 @gluon.jit
@@ -74,12 +76,13 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> tl.tensor:
 
 @gluon.jit
 def make_ring(product: Product, schedule: Schedule, STAGES: gl.constexpr, ROLES: gl.constexpr, CHUNK: gl.constexpr) -> Ring:
+    raw = buffers_for(product.a.tiled, STAGES)
+    full, empty = _barriers(STAGES, 2 if product.a.quantize else 1), _barriers(STAGES, ROLES)
+    tiles, arrived = raw, full
     if product.a.quantize:
+        arrived = _barriers(STAGES, 1)
         LAYOUT: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2)
         tiles = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, schedule.tile_m, schedule.tile_k], LAYOUT)
-    else:
-        tiles = buffers_for(product.a.tiled, STAGES)
     a = Lane(tiles=tiles, scales=_scale_stages(STAGES, schedule.tile_m))
     parts = [_part_lane(part, STAGES, CHUNK) for part in product.parts]
-    full, empty = _barriers(STAGES, 2 if product.a.quantize else 1), _barriers(STAGES, ROLES)
-    return Ring(a=a, parts=parts, full=full, empty=empty)
+    return Ring(a=a, parts=parts, full=full, empty=empty, raw=raw, arrived=arrived)

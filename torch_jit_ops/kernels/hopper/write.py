@@ -70,18 +70,20 @@ def _write(
     CHUNK: gl.constexpr = chunks[0].shape[1]
     SIDES: gl.constexpr = 2 if product.gated else 1
     COUNT: gl.constexpr = len(chunks) // SIDES
-    residual = load_residual(product, schedule, work, *_indices(chunks[0], row, work.col))
+    # A store's fence waits for earlier loads, so residuals are read in batches: as many as 64 registers hold.
+    BITS: gl.constexpr = 16 if product.residual is None else product.residual.data.dtype.element_ty.primitive_bitwidth
+    BATCH: gl.constexpr = max(64 * 32 * 128 // (chunks[0].numel * BITS), 1)
+    residuals = ()
     for j in gl.static_range(COUNT):
         col, values = work.col + j * CHUNK, ()
         rows, cols = _indices(chunks[0], row, col)
-        current = residual
-        if j + 1 < COUNT:
-            residual = load_residual(product, schedule, work, rows, cols + CHUNK)
+        for ahead in gl.static_range(min(BATCH, COUNT - j) if j % BATCH == 0 else 0):
+            residuals += (load_residual(product, schedule, work, rows, cols + ahead * CHUNK),)
         for side in gl.static_range(SIDES):
             values += (preactivation(chunks[side * COUNT + j], product, product.parts[side], schedule, work, rows, cols),)
             if product.saves:
                 slot = _store(values[side], product.parts[side].saved, staging, slot, schedule, work, row, col, BUFFERS)
-        result = finish(values[0], values[SIDES - 1], current, product)
+        result = finish(values[0], values[SIDES - 1], residuals[j], product)
         slot = _store(result, product.out, staging, slot, schedule, work, row, col, BUFFERS)
     return slot
 

@@ -1,0 +1,31 @@
+"""The launch of the portable kernel."""
+
+from ..kernels.portable import portable_gemm
+from ..runtime import Launch
+from . import arguments
+from .problem import Problem
+from .tiles import Choice, PortableTile
+
+_RESERVED_BYTES = 2048  # For scales, and for what the compiler adds.
+
+
+def launch(problem: Problem, choice: Choice, tile: PortableTile, precision: str) -> Launch:
+    target, width = problem.out.target, tile.cols // len(problem.branches)
+    schedule, count = arguments.schedule(problem, choice, pointers=True)
+    a = arguments.operand(problem.a, pointers=True, quantize=problem.quantizes)
+    parts = [arguments.part(branch, arguments.operand(branch.b, pointers=True), 0, width) for branch in problem.branches]
+    row_bytes = tile.rows * problem.a.values.dtype.itemsize + tile.cols * problem.branches[0].b.values.dtype.itemsize
+    room = (target.shared_memory - _RESERVED_BYTES) // (arguments.step_depth(problem, tile) * row_bytes)
+    dependent = target.arch >= 90
+    return Launch(
+        portable_gemm,
+        count,
+        (arguments.product(problem, a, parts), schedule),
+        num_warps=tile.warps,
+        num_stages=min(tile.stages, room),
+        dependent=dependent,
+        SWAP=tile.swap,
+        PRECISION=precision,
+        THREADS=32 * tile.warps,
+        DEPENDENT=dependent,
+    )
