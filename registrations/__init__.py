@@ -1,5 +1,5 @@
 """The ops under `torch.ops.dgjit`: one module for each family, which importing this package registers."""
 
-from . import gated_linear, gemm
+from . import fp8_linear, gated_linear, gemm, quantize, scaled_gemm
 
-__all__ = ["gated_linear", "gemm"]
+__all__ = ["fp8_linear", "gated_linear", "gemm", "quantize", "scaled_gemm"]

@@ -47,14 +47,14 @@ def pointwise_of(name: str | None) -> str | None:
     return GATED.get(name or "", name)
 
 
-def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+def halves(x: Tensor) -> tuple[Tensor, Tensor]:
     half = x.shape[-1] // 2
     return x[..., :half], x[..., half:]
 
 
 def activate(x: Tensor, name: str | None) -> Tensor:
     if name in GATED:
-        gate, up = _halves(x)
+        gate, up = halves(x)
         return POINTWISE[GATED[name]].apply(gate) * up
     return POINTWISE[name].apply(x) if name else x
 
@@ -63,7 +63,7 @@ def pull_back(grad: Tensor, x: Tensor, name: str) -> Tensor:
     """The gradient of the pre-activation `x`, from that of the activation's result."""
     if name not in GATED:
         return POINTWISE[name].times_slope(grad, x)
-    function, (gate, up) = POINTWISE[GATED[name]], _halves(x)
+    function, (gate, up) = POINTWISE[GATED[name]], halves(x)
     return torch.cat([function.times_slope(grad * up, gate), grad * function.apply(gate)], -1)
 
 
@@ -71,5 +71,5 @@ def push_forward(tangent: Tensor, x: Tensor, name: str) -> Tensor:
     """The tangent of the activation's result, from that of the pre-activation `x`."""
     if name not in GATED:
         return POINTWISE[name].times_slope(tangent, x)
-    function, (gate, up), (gate_tangent, up_tangent) = POINTWISE[GATED[name]], _halves(x), _halves(tangent)
+    function, (gate, up), (gate_tangent, up_tangent) = POINTWISE[GATED[name]], halves(x), halves(tangent)
     return function.times_slope(gate_tangent, gate) * up + function.apply(gate) * up_tangent

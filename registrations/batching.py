@@ -1,15 +1,19 @@
-"""`torch.vmap` for the products: the mapped dimension becomes their first batch dimension."""
+"""Rules for `torch.vmap`."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..runtime import JitOp
 from .product import apply_epilogue
 
+Dims = Sequence[int | None]
 
-def in_front(x: Tensor, dim: int | None, rank: int = 0) -> Tensor:
+
+def _in_front(x: Tensor, dim: int | None, rank: int = 0) -> Tensor:
     """`x` with its mapped dimension first, followed by at least `rank` others. An unmapped `x` broadcasts as it is."""
     if dim is None:
         return x
@@ -17,62 +21,99 @@ def in_front(x: Tensor, dim: int | None, rank: int = 0) -> Tensor:
     return x[(slice(None), *[None] * (rank + 1 - x.dim()))]
 
 
-def map_product(
-    multiply: Callable[..., Any],
-    size: int,
-    operands: Sequence[tuple[Tensor, int | None]],
-    bias: tuple[Tensor | None, int | None],
-    residual: tuple[Tensor | None, int | None],
-    activation: str | None,
-    out_dtype: torch.dtype,
-    saves: bool,
-) -> Any:
-    """Apply `multiply(a, b, *scales, bias, residual, activation=, out_dtype=, saves=)` across a mapped dimension.
+def _check_one(op: JitOp, dims: Dims, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Apply the op's output rule to one entry without data, so that errors speak of the shapes that the user sees."""
 
-    `operands` are a, b and any scales of theirs, each with its mapped dimension.
-    """
-    a_vector, b_vector = [x.dim() - (dim is not None) == 1 for x, dim in operands[:2]]
-    rank = max(2, *[x.dim() - (dim is not None) for x, dim in operands[:2]])
-    matrices = []
+    def entry(x: Any, dim: int | None) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        return torch.empty([size for i, size in enumerate(x.shape) if i != dim], dtype=x.dtype, device="meta")
+
+    return op.output(*map(entry, args, dims), **keywords)
+
+
+def _mapped_in_front(results: Any) -> tuple[Any, Any]:
+    return results, (0,) * len(results) if isinstance(results, tuple) else 0
+
+
+def _map_product(plain: JitOp, op: JitOp, info: Any, dims: Dims, *tensors: Any, **keywords: Any) -> Any:
+    """The mapped dimension becomes the first batch dimension. `tensors` are a, b, any scales, bias and residual."""
+    example = _check_one(op, dims, tensors, keywords)
+    *operands, (bias, bias_dim), (residual, residual_dim) = zip(tensors, dims, strict=True)
+    a_rank, b_rank = [x.dim() - (dim is not None) for x, dim in operands[:2]]
+    rank, matrices = max(2, a_rank, b_rank), []
     for i, (x, dim) in enumerate(operands):
-        x = in_front(x, dim)
+        x = _in_front(x, dim)
         if x.dim() - (dim is not None) == 1:
             x = x.unsqueeze(-1 if i % 2 else -2)
-        matrices.append(in_front(x, None if dim is None else 0, rank))
-    if operands[0][1] is None and operands[1][1] is None:
-        a = matrices[0]
-        matrices[0] = a.expand(size, *[1] * (rank - a.dim()), *a.shape)
+        matrices.append(_in_front(x, None if dim is None else 0, rank))
+    for i in (0, 1):  # An operand is mapped if its scale is, and a is if nothing else of the product is.
+        scale_mapped = len(operands) > 2 and dims[i + 2] is not None
+        if dims[i] is None and (scale_mapped or (i == 0 and all(dim is None for dim in dims[:-2]))):
+            matrices[i] = matrices[i].expand(info.batch_size, *[1] * (rank - matrices[i].dim()), *matrices[i].shape)
+    if residual is not None:
+        residual = _in_front(residual, residual_dim, rank - (a_rank == 1) - (b_rank == 1))
+        residual = residual.unsqueeze(-1) if b_rank == 1 else residual
+        residual = residual.unsqueeze(-2) if a_rank == 1 and residual.dim() else residual
 
-    added, added_dim = residual
-    if added is not None:
-        added = in_front(added, added_dim, rank - a_vector - b_vector)
-        added = added.unsqueeze(-1) if b_vector else added
-        added = added.unsqueeze(-2) if a_vector and added.dim() else added
-
-    if bias[0] is None or bias[1] is None:
-        results = multiply(*matrices, bias[0], added, activation=activation, out_dtype=out_dtype, saves=saves)
+    if bias_dim is None:
+        results = op(*matrices, bias, residual, **keywords)
+        results = results if isinstance(results, tuple) else (results,)
     else:  # The op takes one bias for all. Adding these in full precision still rounds once.
-        wide = torch.float64 if matrices[0].dtype == torch.float64 else torch.float32
-        total = multiply(*matrices, None, None, activation=None, out_dtype=wide, saves=False)
-        both = tuple(x.to(out_dtype) for x in apply_epilogue(total, in_front(bias[0], bias[1], rank), added, activation))
-        results = both if saves else both[0]
-
-    def squeeze(x: Tensor) -> Tensor:
-        x = x.squeeze(-2) if a_vector else x
-        return x.squeeze(-1) if b_vector else x
-
-    return (tuple(map(squeeze, results)), (0, 0)) if saves else (squeeze(results), 0)
+        total = plain(*matrices, out_dtype=torch.float64 if matrices[0].dtype == torch.float64 else torch.float32)
+        results = apply_epilogue(total, _in_front(bias, bias_dim, rank), residual, keywords["activation"])
+    vectors = [dim for dim, operand_rank in ((-2, a_rank), (-1, b_rank)) if operand_rank == 1]
+    if isinstance(example, Tensor):
+        return results[0].squeeze(vectors).to(example.dtype), 0
+    return _mapped_in_front(tuple(x.squeeze(vectors).to(example[0].dtype) for x in results))
 
 
-def example(x: Tensor | None, dim: int | None) -> Any:
-    """One slice of `x` without data, for an output rule to check."""
-    if x is None:
-        return None
-    return torch.empty([size for i, size in enumerate(x.shape) if i != dim], dtype=x.dtype, device="meta")
+def register_product(plain: JitOp, saving: JitOp, out_op: JitOp) -> None:
+    """For a family of `gemm`'s form: the op, its variant that saves the pre-activation, and its `_out` op."""
+
+    def write(info: Any, dims: Dims, out: Tensor, *tensors: Any, activation: str | None) -> tuple[None, None]:
+        _check_one(out_op, dims, (out, *tensors), {"activation": activation})
+        if dims[0] is None:
+            raise RuntimeError("out is not mapped by vmap; expected a mapped one, since every entry writes to it")
+        result, _ = _map_product(plain, plain, info, dims[1:], *tensors, activation=activation, out_dtype=out.dtype)
+        out.movedim(dims[0], 0).copy_(result)
+        return None, None
+
+    plain.register_vmap(functools.partial(_map_product, plain, plain))
+    saving.register_vmap(functools.partial(_map_product, plain, saving))
+    out_op.register_vmap(write)
 
 
-def write_mapped(out: Tensor, dim: int | None, result: Tensor) -> tuple[None, None]:
-    if dim is None:
-        raise RuntimeError("out is not mapped by vmap, so every entry would be written to the same memory")
-    out.movedim(dim, 0).copy_(result)
-    return None, None
+def _one_by_one(op: JitOp, info: Any, dims: Dims, *args: Any, **keywords: Any) -> Any:
+    if info.batch_size == 0:
+        raise RuntimeError(f"vmap has no entries; {op.name} needs at least one with these arguments mapped")
+    entries = [
+        op(*[x if dim is None else x.select(dim, i) for x, dim in zip(args, dims, strict=True)], **keywords)
+        for i in range(info.batch_size)
+    ]
+    if entries[0] is None:
+        return None, None
+    return _mapped_in_front(
+        torch.stack(entries) if isinstance(entries[0], Tensor) else tuple(map(torch.stack, zip(*entries, strict=True)))
+    )
+
+
+def register_one_by_one(op: JitOp) -> None:
+    """One call for each entry."""
+    op.register_vmap(functools.partial(_one_by_one, op))
+
+
+def register_by_rows(op: JitOp) -> None:
+    """For a layer of `x [..., K]`: one call where only `x` and the residual are mapped."""
+    names = op.signature.names
+
+    def rule(info: Any, dims: Dims, *args: Any, **keywords: Any) -> Any:
+        _check_one(op, dims, args, keywords)
+        if dims[0] is None or any(
+            dim is not None and name not in ("x", "residual") for name, dim in zip(names, dims, strict=False)
+        ):
+            return _one_by_one(op, info, dims, *args, **keywords)
+        rank = args[0].dim() - 1
+        return _mapped_in_front(op(*[_in_front(x, dim, rank) for x, dim in zip(args, dims, strict=True)], **keywords))
+
+    op.register_vmap(rule)

@@ -64,7 +64,10 @@ def check_broadcasts(name: str, shape: Sequence[int], target: Sequence[int]) -> 
 def matmul_shape(a: Tensor, b: Tensor) -> tuple[tuple[int, ...], int]:
     """The shape of `a @ b` without its column dimension, and the number of columns: 1 for a vector `b`."""
     depth, cols = (b.shape[0], 1) if b.dim() == 1 else b.shape[-2:]
-    require(a.shape[-1] == depth, lambda: f"b has shape {list(b.shape)}; expected K = {a.shape[-1]}, as a is {list(a.shape)}")
+    require(
+        a.shape[-1] == depth,
+        lambda: f"b has shape {list(b.shape)}; expected K = {a.shape[-1]}, as a is {list(a.shape)}",
+    )
     if b.dim() <= 2:
         return tuple(a.shape[:-1]), cols
     rank = max(a.dim(), b.dim()) - 2

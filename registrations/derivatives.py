@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +11,16 @@ from torch import Tensor
 from .activations import pull_back, push_forward
 from .checks import surely
 
+Like = tuple[torch.Size, torch.dtype]
 
-def gemm(a: Tensor, b: Tensor, residual: Tensor | None = None) -> Tensor:
-    product: Tensor = torch.ops.dgjit.gemm.default(a, b, None, residual)
+
+def gemm(a: Tensor, b: Tensor, residual: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
+    product: Tensor = torch.ops.dgjit.gemm.default(a, b, None, residual, out_dtype=out_dtype)
     return product
 
 
-def add_up(terms: Iterable[Tensor | None]) -> Tensor | None:
+def add_up(terms: Iterable[Tensor | None]) -> Any:
+    """The sum of the terms that are present, or None."""
     present = [term for term in terms if term is not None]
     return functools.reduce(operator.add, present) if present else None
 
@@ -26,7 +30,16 @@ def as_rows(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)
 
 
-def right_gradient(a: Tensor, grad: Tensor, shape: torch.Size, strides: tuple[int, ...]) -> Tensor | None:
+def sum_to(grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """The gradient of a term that was broadcast, summed in the wider of the two dtypes."""
+    extra = grad.dim() - len(shape)
+    dims = [*range(extra), *[extra + i for i, size in enumerate(shape) if surely(size == 1)]]
+    dims = [dim for dim in dims if not surely(grad.shape[dim] == 1)]
+    total = grad.sum(dims, keepdim=True, dtype=torch.promote_types(grad.dtype, dtype)) if dims else grad
+    return total.squeeze(tuple(range(extra))) if extra else total
+
+
+def right_gradient(a: Tensor, grad: Tensor, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
     """The gradient of b in `a @ b`, laid out like b so that accumulating it needs no copy."""
     if len(shape) <= 2:  # The batch joins the sum.
         a, grad = as_rows(a), as_rows(grad)
@@ -37,38 +50,49 @@ def right_gradient(a: Tensor, grad: Tensor, shape: torch.Size, strides: tuple[in
     return sum_to(gemm(grad.mT, a).mT if surely(strides[-2] == 1) else gemm(a.mT, grad), shape, a.dtype)
 
 
-def preactivation_gradient(grad: Tensor | None, grad_saved: Tensor | None, saved: Tensor, activation: str) -> Tensor:
-    """The saved pre-activation is an output too, so a second derivative brings a gradient for it."""
-    total = add_up([None if grad is None else pull_back(grad, saved, activation), grad_saved])
-    assert total is not None
-    return total
+def product_tangents(
+    a: Tensor, b: Tensor, da: Tensor | None, db: Tensor | None, dtype: torch.dtype | None = None
+) -> list[Tensor]:
+    return [gemm(x, y, None, dtype) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
 
 
-def sum_to(grad: Tensor | None, shape: torch.Size, dtype: torch.dtype) -> Tensor | None:
-    """The gradient of a term that was broadcast, summed in the wider of the two dtypes."""
-    if grad is None:
-        return None
-    extra = grad.dim() - len(shape)
-    dims = [*range(extra), *[extra + i for i, size in enumerate(shape) if surely(size == 1)]]
-    dims = [dim for dim in dims if not surely(grad.shape[dim] == 1)]
-    total = grad.sum(dims, keepdim=True, dtype=torch.promote_types(grad.dtype, dtype)) if dims else grad
-    return total[(0,) * extra]
+def differentiated_like(value: Tensor, stand_in: Tensor) -> Tensor:
+    """`value`, with the derivatives of `stand_in`."""
+    return value + (stand_in - stand_in.detach())
 
 
-def result_tangents(
-    like: tuple[torch.Size, torch.dtype],
-    product_terms: Iterable[Tensor | None],
-    residual_tangent: Tensor | None,
-    saved: Tensor | None = None,
-    activation: str | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """The tangent of the result, which is `like` a shape and dtype, and of the pre-activation if it was saved."""
-    shape, dtype = like
-    change = add_up(product_terms)
-    if saved is None or activation is None:
-        total = add_up([change, residual_tangent])
-        assert total is not None
-        return total.to(dtype).expand(shape)
-    change = torch.zeros_like(saved) if change is None else change.to(dtype).expand(saved.shape)
-    total = push_forward(change, saved, activation)
-    return total if residual_tangent is None else (total + residual_tangent).to(dtype), change
+class Epilogue(NamedTuple):
+    """The derivatives of `activation(product + bias) + residual`. `saved` is the pre-activation."""
+
+    bias: Like | None
+    residual: Like | None
+    activation: str | None
+
+    @staticmethod
+    def of(bias: Tensor | None, residual: Tensor | None, activation: str | None) -> "Epilogue":
+        if bias is None and residual is None and activation is None:
+            return _PLAIN
+        bias_like, residual_like = [None if x is None else (x.shape, x.dtype) for x in (bias, residual)]
+        return Epilogue(bias_like, residual_like, activation)
+
+    def inner_gradient(self, grad: Tensor | None, grad_saved: Tensor | None, saved: Tensor) -> Any:
+        """The product's gradient. `saved` is an output too, so a second derivative brings a gradient for it."""
+        if self.activation is None:
+            return grad
+        return add_up([None if grad is None else pull_back(grad, saved, self.activation), grad_saved])
+
+    def term_gradients(self, inner: Tensor, grad: Tensor | None, needs: Sequence[bool]) -> list[Tensor | None]:
+        """The gradients of the bias and of the residual."""
+        terms = zip(needs, (inner, grad), (self.bias, self.residual), strict=True)
+        return [sum_to(x, *like) if needed and like and x is not None else None for needed, x, like in terms]
+
+    def tangents(self, result: Like, terms: Iterable[Tensor | None], dresidual: Tensor | None, saved: Tensor) -> Any:
+        """The result's tangent, and with an activation that of `saved` too. `terms` add up to the latter."""
+        (shape, dtype), change = result, add_up(terms)
+        if self.activation is None:
+            return add_up([change, dresidual]).to(dtype).expand(shape).contiguous()
+        change = torch.zeros_like(saved) if change is None else change.to(dtype).expand(saved.shape).contiguous()
+        return add_up([push_forward(change, saved, self.activation), dresidual]).to(dtype), change
+
+
+_PLAIN = Epilogue(None, None, None)

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from ..planning import plan_product
-from ..planning.problem import Branch, Factor, Problem
+from ..planning.problem import Factor, Problem, branches_of
 from ..runtime import JitOp, Launch, TensorSpec
+from ..runtime._torch import fp32_matmul_precision
 from .activations import GATED, activate, check_activation, pointwise_of
 from .checks import FLOATS, check_broadcasts, check_dtype, check_shape, matmul_shape, require
 
@@ -92,6 +93,18 @@ def write_reference(
         target.copy_(value)
 
 
+def matmul_precision(_: Tensor, operand: Tensor, *__: Any) -> str | None:
+    """The global setting that a plan depends on. Each op that can be fp32 has an operand as its second argument."""
+    return fp32_matmul_precision() if operand.dtype is torch.float32 else None
+
+
+def factor(values: TensorSpec, scale: TensorSpec | None = None) -> Factor:
+    """An operand whose scale has as many dimensions as it has."""
+    while scale is not None and len(scale.shape) < len(values.shape):
+        scale = scale.unsqueeze(0)
+    return Factor(values, scale)
+
+
 def plan_matmul(
     out: TensorSpec | tuple[TensorSpec, TensorSpec],
     a: Factor,
@@ -112,12 +125,7 @@ def plan_matmul(
         a, results = a.as_row(), [x and x.unsqueeze(-2) for x in results]
     matrix, saved, residual = results
     assert matrix is not None
-    branches: tuple[Branch, ...] = (Branch(weights[0], bias and bias.unsqueeze(0), saved),)
-    if len(weights) == 2:
-        half = matrix.shape[-1]
-        branches = tuple(Branch(b, None, saved and saved.narrow(-1, i * half, half)) for i, b in enumerate(weights))
-    elif activation in GATED:
-        branches = branches[0].halves()
+    branches = branches_of(weights, bias and bias.unsqueeze(0), saved, activation in GATED)
     return plan_product(Problem(matrix, a, branches, residual, pointwise_of(activation)))
 
 

@@ -5,9 +5,34 @@ import triton.language as tl
 
 # Least-squares fits of the normal tail at Chebyshev nodes in 0 <= x <= 14, highest power first.
 # tail = 2^P(x), within 1e-4 of its value where fp16 can hold it and 5e-4 beyond.
-_COARSE = tl.constexpr((3.37348892e-08, -2.07802015e-06, 5.48993942e-05, -0.000823422124, 0.00788900818, -0.0522793549, -0.460550504, -1.15030521, -1.0000637))
+_COARSE = tl.constexpr(
+    (
+        3.37348892e-08,
+        -2.07802015e-06,
+        5.48993942e-05,
+        -0.000823422124,
+        0.00788900818,
+        -0.0522793549,
+        -0.460550504,
+        -1.15030521,
+        -1.0000637,
+    )
+)
 # tail = t * 2^(P(t) - x^2 * log2(e) / 2) with t = 1 / (1 + 5x / 16), within 2e-8.
-_FINE = tl.constexpr((0.255992032, -1.50028848, 3.53111821, -4.13108744, 2.52234586, -1.15863467, 0.509384446, 0.527365702, 1.44783919, -3.00403485))
+_FINE = tl.constexpr(
+    (
+        0.255992032,
+        -1.50028848,
+        3.53111821,
+        -4.13108744,
+        2.52234586,
+        -1.15863467,
+        0.509384446,
+        0.527365702,
+        1.44783919,
+        -3.00403485,
+    )
+)
 
 
 @triton.jit
@@ -29,7 +54,7 @@ def _gelu(x: tl.tensor, RESULT: tl.constexpr) -> tl.tensor:
         result = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
     else:
         size = tl.minimum(tl.abs(x), 14)
-        if RESULT == tl.float32:
+        if tl.float32 == RESULT:
             t = 1 / (1 + 0.3125 * size)
             tail = t * tl.exp2(_polynomial(t, _FINE) - 0.7213475204444817 * size * size)
         else:

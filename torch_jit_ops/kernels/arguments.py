@@ -95,6 +95,16 @@ class Schedule(NamedTuple):
     split: Split | None = None
 
 
+class Form(NamedTuple):
+    """One way to quantise a tile. Without `data`, `scale` receives the blocks' greatest magnitudes."""
+
+    data: Matrix | None
+    scale: Matrix
+    joins_rows: Any  # A scale covers all of the tile's rows,
+    joins_cols: Any  # or all of its columns.
+    scale_is_given: Any
+
+
 class Handover(NamedTuple):
     """How a block that shares its SM keeps memory busy between two launches."""
 

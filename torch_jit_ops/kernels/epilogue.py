@@ -4,30 +4,50 @@ import triton
 import triton.language as tl
 
 from .activations import activate
-from .arguments import Matrix, Part, Product, Schedule, Work
-from .schedule import cells, inside, row_cells, scale_cells
+from .arguments import Matrix, Operand, Part, Product, Schedule, Work
+from .schedule import cells, inside, scale_cells, skip_batch
 
 
 @triton.jit
-def preactivation(
-    total: tl.tensor, product: Product, part: Part, schedule: Schedule, work: Work, rows: tl.tensor, cols: tl.tensor
-) -> tl.tensor:
-    if product.a.final_scale is not None:
-        total *= tl.load(scale_cells(product.a.final_scale, work, rows, schedule.m))[:, None]
-    if part.b.final_scale is not None:
-        total *= tl.load(scale_cells(part.b.final_scale, work, cols, schedule.n))[None, :]
+def load_scale(operand: Operand, work: Work, indices: tl.tensor, extent: tl.tensor) -> tl.tensor:
+    """Loads are apart from the arithmetic, so that a kernel can start them early and in its own layout.
+
+    Each returns a stand-in for a term that the product lacks.
+    """
+    if operand.final_scale is not None:
+        return tl.load(scale_cells(operand.final_scale, work, indices, extent))
+    else:
+        return indices
+
+
+@triton.jit
+def load_bias(part: Part, schedule: Schedule, work: Work, cols: tl.tensor) -> tl.tensor:
     if part.bias is not None:
-        total += tl.load(row_cells(part.bias, work, cols), mask=cols < schedule.n).to(total.dtype)[None, :]
-    return total
+        at = skip_batch(part.bias.data, part.bias.batch_strides, work) + cols * part.bias.col_stride
+        return tl.load(at, mask=cols < schedule.n)
+    else:
+        return cols
 
 
 @triton.jit
 def load_residual(product: Product, schedule: Schedule, work: Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    """Apart from `finish`, so that a kernel can start the load early."""
     if product.residual is not None:
         return tl.load(cells(product.residual, work, rows, cols), mask=inside(schedule, rows, cols))
     else:
-        return rows  # Ignored; a function must return a value.
+        return rows[:, None] + cols[None, :]
+
+
+@triton.jit
+def preactivation(
+    total: tl.tensor, a_scale: tl.tensor, b_scale: tl.tensor, bias: tl.tensor, a: Operand, part: Part
+) -> tl.tensor:
+    if a.final_scale is not None:
+        total *= a_scale[:, None]
+    if part.b.final_scale is not None:
+        total *= b_scale[None, :]
+    if part.bias is not None:
+        total += bias.to(total.dtype)[None, :]
+    return total
 
 
 @triton.jit

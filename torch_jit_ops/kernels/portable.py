@@ -5,7 +5,7 @@ import triton.language as tl
 
 from . import overlap
 from .arguments import Operand, Product, Schedule, Work
-from .epilogue import finish, load_residual, preactivation, store
+from .epilogue import finish, load_bias, load_residual, load_scale, preactivation, store
 from .quantize import quantize_rows
 from .schedule import cells, locate, scale_cells
 from .split import merge
@@ -67,9 +67,11 @@ def _totals(product: Product, schedule: Schedule, work: Work, SWAP: tl.constexpr
 @triton.jit
 def _write(totals: tl.tuple, product: Product, schedule: Schedule, work: Work) -> None:
     rows, cols = work.row + tl.arange(0, schedule.tile_m), work.col + tl.arange(0, schedule.tile_n)
-    values = ()
+    a_scale, values = load_scale(product.a, work, rows, schedule.m), ()
     for i in tl.static_range(len(totals)):
-        values += (preactivation(totals[i], product, product.parts[i], schedule, work, rows, cols),)
+        b_scale = load_scale(product.parts[i].b, work, cols, schedule.n)
+        bias = load_bias(product.parts[i], schedule, work, cols)
+        values += (preactivation(totals[i], a_scale, b_scale, bias, product.a, product.parts[i]),)
         if product.saves:
             store(values[i], product.parts[i].saved.matrix, schedule, work, rows, cols)
     residual = load_residual(product, schedule, work, rows, cols)

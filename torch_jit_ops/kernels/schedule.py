@@ -68,12 +68,6 @@ def cells(matrix: Matrix, work: Work, rows: tl.tensor, cols: tl.tensor) -> tl.te
 
 
 @triton.jit
-def row_cells(matrix: Matrix, work: Work, cols: tl.tensor) -> tl.tensor:
-    """Pointers into a matrix of one row."""
-    return skip_batch(matrix.data, matrix.batch_strides, work) + cols * matrix.col_stride
-
-
-@triton.jit
 def inside(schedule: Schedule, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     return (rows < schedule.m)[:, None] & (cols < schedule.n)[None, :]
 

@@ -6,14 +6,24 @@ from ..runtime import Launch, get_options
 from ..runtime._torch import fp32_matmul_precision
 from . import choice
 from .launches import launches_for
-from .problem import Problem, simplify
+from .problem import Factor, Problem, simplify
+from .quantize import quantized, require_fp8
 
 
 def plan_product(problem: Problem) -> list[Launch]:
     """The launches that compute `problem` under the options in force."""
-    if 0 in problem.out.shape:
+    out, launches = problem.out, list[Launch]()
+    fp8 = problem.branches[0].b.values.dtype.itemsize == 1
+    if fp8:
+        require_fp8(out)
+    if 0 in out.shape:
         return []
     problem, options = simplify(problem), get_options()
-    sms = min(problem.out.target.sms, options.max_sms or problem.out.target.sms)
+    if fp8 and problem.extents[2] == 0:  # The sums are zero, and the scales may be empty.
+        branches = tuple(branch._replace(b=Factor(branch.b.values)) for branch in problem.branches)
+        problem = problem._replace(a=Factor(problem.a.values), branches=branches)
+    elif problem.quantizes and not choice.quantizes_in_place(problem):
+        problem = problem._replace(a=quantized(problem.a.values, 1, launches))
+    sms = min(out.target.sms, options.max_sms or out.target.sms)
     precision = "tf32" if problem.a.values.dtype == torch.float32 and fp32_matmul_precision() == "tf32" else "ieee"
-    return launches_for(problem, choice.choose(problem, sms, options), sms, precision)
+    return launches + launches_for(problem, choice.choose(problem, sms, options), sms, precision)

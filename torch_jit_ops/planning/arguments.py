@@ -1,13 +1,12 @@
 """The arguments that both GEMM kernels take, from a problem and a choice."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 import triton.language as tl
 
-from ..kernels.arguments import Operand, Output, Part, Product, Schedule, Split, Tiled
-from ..runtime import Constant, Counters, Int, TensorMap, TensorSpec
+from ..kernels.arguments import Operand, Output, Part, Product, Scale, Schedule, Split, Tiled
+from ..runtime import Constant, Counters, Int, Packed, TensorMap, TensorSpec
 from ..runtime.spec import ALIGNMENT
 from . import layouts
 from .problem import BLOCK, Branch, Factor, Problem
@@ -35,7 +34,9 @@ def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule
     count = math.prod(batch) * -(-m // tile.rows) * -(-n // cols) * ways
     split = None
     if ways > 1:
-        partials = a.new_empty((count * tile.rows * tile.cols,), torch.float64 if a.dtype.itemsize == 8 else torch.float32)
+        partials = a.new_empty(
+            (count * tile.rows * tile.cols,), torch.float64 if a.dtype.itemsize == 8 else torch.float32
+        )
         split = Split(Int(ways), partials, Counters())
     # An extent's divisors only matter along memory, which keeps the number of tokens out of the binary.
     vector = ALIGNMENT // b.dtype.itemsize if pointers else 1
@@ -52,8 +53,9 @@ def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule
 def operand(
     factor: Factor, pointers: bool, tiled: Tiled | None = None, edge: TensorMap | None = None, quantize: bool = False
 ) -> Operand:
-    scales = (layouts.scale(factor), None) if factor.stepped else (None, layouts.scale(factor))
-    return Operand(layouts.matrix(factor.values) if pointers else None, tiled, edge, *scales, Constant(quantize))
+    scale = factor.scale and Scale(layouts.any_strides(factor.scale), Constant(factor.block))
+    step, final = (scale, None) if scale and factor.stepped else (None, scale)
+    return Operand(layouts.matrix(factor.values) if pointers else None, tiled, edge, step, final, Constant(quantize))
 
 
 def _output(spec: TensorSpec, block: Block) -> Output:
@@ -66,8 +68,8 @@ def part(branch: Branch, b: Operand, offset: int, width: int, block: Block = Non
     return Part(b, branch.bias and layouts.matrix(branch.bias), saved, Constant(offset), Constant(width))
 
 
-def product(problem: Problem, a: Operand, parts: Sequence[Part], block: Block = None) -> Product:
+def product(problem: Problem, a: Operand, parts: tuple[Part, ...] | Packed, block: Block = None) -> Product:
     residual = problem.residual and layouts.matrix(problem.residual)
     gated, saves = len(problem.branches) == 2, problem.branches[0].saved is not None
     flags = Constant(problem.activation), Constant(gated), Constant(saves)
-    return Product(a, tuple(parts), residual, _output(problem.out, block), *flags)
+    return Product(a, parts, residual, _output(problem.out, block), *flags)

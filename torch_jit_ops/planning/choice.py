@@ -10,21 +10,21 @@ from .problem import Problem
 from .tiles import Choice, Tile
 
 # Microseconds on an H100, fitted together with the tiles' own costs.
-L2_BYTE = 0.085e-6
-DRAM_BYTE = 0.354e-6
-MERGE = 1.07  # For a split tile,
-MERGE_ELEMENT = 0.121e-3  # and for each element of each of its pieces.
-BLEND = 6  # The slowest resource decides, softly: this is the order of the norm.
+L2_BYTE = 0.081e-6
+DRAM_BYTE = 0.348e-6
+MERGE = 1.28  # For a split tile,
+MERGE_ELEMENT = 0.134e-3  # and for each element of each of its pieces.
+BLEND = 4  # The slowest resource decides, softly: this is the order of the norm.
 
 MAX_WAYS = 32
-QUANTIZING_ROWS = 16  # Up to here a kernel quantises `a` itself; each block has to read all of it.
+QUANTIZING_ROWS = 16
 
 
 def estimate(tile: Tile, ways: int, m: int, n: int, depth: int, batch: int, size: int, sms: int) -> float:
     """Microseconds for `batch` products of [m, K] and [n, K], where K spans `depth` bytes of `size` each."""
     tile_rows, tile_cols = -(-m // tile.rows), -(-n // tile.cols)
     step, per_tile, launch = tile.cost
-    waves = -(-batch * tile_rows * tile_cols * ways // sms)
+    waves = -(-batch * tile_rows * tile_cols * ways // (sms * tile.resident))
     serial = waves * (depth / (128 * ways) * step + per_tile)
     from_l2 = batch * depth * (m * tile_cols + n * tile_rows) * L2_BYTE
     from_dram = batch * ((m + n) * depth + m * n * max(size, 2)) * DRAM_BYTE
@@ -41,6 +41,11 @@ def runs_on_hopper(problem: Problem, options: Options) -> bool:
     return options.batch_invariant or m * n * k > 2**24 or all(map(layouts.tma_reads, (a, b)))
 
 
+def quantizes_in_place(problem: Problem) -> bool:
+    """Whether the product's own launch should quantise `a`. Every block has to read all of it."""
+    return problem.out.numel() // problem.out.shape[-1] <= QUANTIZING_ROWS
+
+
 class Kind(NamedTuple):
     """What decides which tiles can serve a problem."""
 
@@ -48,18 +53,21 @@ class Kind(NamedTuple):
     size: int  # Bytes in an element of b.
     quantizes: bool
     gated: bool
+    scales_each_col: bool  # In every step, which takes the registers of the widest tiles.
     rows: int  # The power of two that holds the problem's rows, or 128.
 
 
 @functools.cache
 def candidates(kind: Kind) -> tuple[Tile, ...]:
     """The tiles worth estimating."""
-    hopper, size, quantizes, gated, rows = kind
+    hopper, size, quantizes, gated, scales_each_col, rows = kind
     table: tuple[Tile, ...] = tiles.PORTABLE[size]
     if hopper:
         table = tiles.HOPPER_QUANTIZING if quantizes else tiles.HOPPER_8 if size == 1 else tiles.HOPPER_16
     if gated:  # Each half has to be a block that the tensor cores take.
         table = tuple(t for t in table if t.cols.bit_count() == 1 and t.cols >= (128 if t.swap and hopper else 32))
+    if scales_each_col:
+        table = tuple(tile for tile in table if tile.cols < 256)
     snug = min([tile.rows for tile in table if tile.rows >= rows], default=max(tile.rows for tile in table))
     return tuple(tile for tile in table if tile.rows == snug or 64 == tile.rows < snug)
 
@@ -70,7 +78,7 @@ def _cheapest(kind: Kind, m: int, n: int, depth: int, batch: int, sms: int, may_
     for tile in candidates(kind):
         time, ways = estimate(tile, 1, m, n, depth, batch, kind.size, sms), 1
         # Split at most far enough to fill the SMs, and less far where merging would cost more than it gains.
-        most = min(sms, Counters.SIZE // 2) // (batch * -(-m // tile.rows) * -(-n // tile.cols))
+        most = min(sms * tile.resident, Counters.SIZE // 2) // (batch * -(-m // tile.rows) * -(-n // tile.cols))
         if may_split and most > 1 and depth >= 1024:
             gain = depth / 128 * tile.cost.step / (min(m, tile.rows) * tile.cols * MERGE_ELEMENT)
             split = max(2, min(most, depth // 512, MAX_WAYS, round(math.sqrt(gain))))
@@ -85,10 +93,13 @@ def _cheapest(kind: Kind, m: int, n: int, depth: int, batch: int, sms: int, may_
 def choose(problem: Problem, sms: int, options: Options) -> Choice:
     m, n, k = problem.extents
     size, branches = problem.branches[0].b.values.dtype.itemsize, len(problem.branches)
+    scales_each_col = size == 1 and any([b.stepped and b.block == 1 for b, _, _ in problem.branches])
     hopper = runs_on_hopper(problem, options)
     rows = min(1 << (m - 1).bit_length(), 128)
     if hopper and size == 2 and layouts.is_transposed(problem.a.values):  # Shorter tiles would need a copy.
         rows = max(rows, 64)
-    kind = Kind(hopper, size, problem.quantizes, branches == 2, rows)
+    kind = Kind(hopper, size, problem.quantizes, branches == 2, scales_each_col, rows)
     m += -m % max(rows // 4, 1)  # Neighbouring sizes share an answer.
-    return _cheapest(kind, m, n * branches, k * size, math.prod(problem.out.shape[:-2]), sms, not options.batch_invariant)
+    return _cheapest(
+        kind, m, n * branches, k * size, math.prod(problem.out.shape[:-2]), sms, not options.batch_invariant
+    )

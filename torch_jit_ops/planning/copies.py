@@ -17,24 +17,37 @@ def _without_repeats(spec: TensorSpec) -> TensorSpec:
     return spec.as_strided((*batch, *spec.shape[-2:]), spec.strides)
 
 
-def _copy(source: TensorSpec, target: TensorSpec) -> Launch:
-    *batch, rows, cols = source.shape
-    tile_m, tile_n = (64, 64) if layouts.is_transposed(source) else (8, 256)
-    m, n = Int(rows, 16 if tile_m == 64 else 1), Int(cols, 16)
-    schedule = Schedule(m, n, Int(0), tuple(map(Int, batch)), Int(1), Constant(tile_m), Constant(tile_n), Constant(1))
-    grid = math.prod(batch) * math.ceil(rows / tile_m) * math.ceil(cols / tile_n)
-    e8m0, dependent = source.dtype == torch.float8_e8m0fnu, source.target.arch >= 90
-    if source.dtype.itemsize == 1:  # Moved as bytes.
-        source, target = source.view(torch.uint8), target if e8m0 else target.view(torch.uint8)
-    arguments = layouts.matrix(source), layouts.matrix(target), schedule
-    return Launch(repack, grid, arguments, dependent=dependent, E8M0=e8m0, DEPENDENT=dependent)
+def elementwise_schedule(
+    shape: tuple[int, ...], tile_m: int, tile_n: int, rows_along_memory: bool = False
+) -> tuple[Schedule, int]:
+    """The schedule of a kernel without K, row by row, and how many tiles it has."""
+    *batch, rows, cols = shape
+    sizes = Int(rows, 16 if rows_along_memory else 1), Int(cols, 16), Int(0)
+    schedule = Schedule(*sizes, tuple(map(Int, batch)), Int(1), Constant(tile_m), Constant(tile_n), Constant(1))
+    return schedule, math.prod(batch) * -(-rows // tile_m) * -(-cols // tile_n)
+
+
+def _copy(source: TensorSpec | None, target: TensorSpec) -> Launch:
+    turns = source is not None and layouts.is_transposed(source)
+    schedule, count = elementwise_schedule(target.shape, *((64, 64) if turns else (8, 256)), turns)
+    e8m0, dependent = source is not None and source.dtype == torch.float8_e8m0fnu, target.target.arch >= 90
+    as_bytes = [x and layouts.matrix(x.view(torch.uint8) if x.dtype.itemsize == 1 else x) for x in (source, target)]
+    return Launch(repack, count, (*as_bytes, schedule), dependent=dependent, E8M0=e8m0, DEPENDENT=dependent)
+
+
+def zero_fill(target: TensorSpec) -> Launch:
+    return _copy(None, target)
+
+
+def padded_rows(like: TensorSpec, dtype: torch.dtype) -> TensorSpec:
+    """Scratch memory of `like`'s shape in which every row starts a cache line."""
+    *outer, cols = like.shape
+    return like.new_empty((*outer, cols + -cols % (_ROW_BYTES // dtype.itemsize)), dtype).narrow(-1, 0, cols)
 
 
 def aligned_copy(spec: TensorSpec, launches: list[Launch], dtype: torch.dtype | None = None) -> TensorSpec:
     """Append a launch that copies `spec` into aligned rows, and return the copy."""
-    dtype = dtype or spec.dtype
     source = _without_repeats(spec)
-    *outer, cols = source.shape
-    copy = spec.new_empty((*outer, cols + -cols % (_ROW_BYTES // dtype.itemsize)), dtype).narrow(-1, 0, cols)
+    copy = padded_rows(source, dtype or spec.dtype)
     launches.append(_copy(source, copy))
     return copy.expand(spec.shape)

@@ -2,11 +2,11 @@
 
 import functools
 
-from ..kernels.arguments import Handover, HopperShape, Operand
+from ..kernels.arguments import Handover, HopperShape, Operand, Tiled
 from ..kernels.hopper.kernel import hopper_gemm
-from ..runtime import Int, Launch
+from ..runtime import Int, Launch, Packed, TensorMap
 from . import arguments, layouts
-from .problem import Problem
+from .problem import Branch, Problem
 from .tiles import Choice, HopperTile
 
 _SHARED_BYTES = 227 * 1024
@@ -24,7 +24,7 @@ def _widths(cols: int, gated: bool, fp8: bool) -> tuple[int, ...]:
 
 @functools.cache
 def _shape(
-    tile: HopperTile, widths: tuple[int, ...], size: int, out_size: int, scales: int, quantizes: bool
+    tile: HopperTile, widths: tuple[int, ...], size: int, out_size: int, scales: int, quantizes: bool, shares_sm: bool
 ) -> HopperShape:
     """`scales` is 0 where the main loop copies none, 2 where b has one for each row, and 1 otherwise."""
     chunk, staging = (widths[0], 0) if tile.swap else (min(128 // out_size, *widths), 2)
@@ -33,7 +33,7 @@ def _shape(
     depth = 128 if size == 1 else tile.depth
     stage = depth * (tile.rows * (3 if quantizes else 1) + tile.cols)
     stage += 4 * (tile.rows + (tile.cols if scales == 2 else tile.cols // chunk)) * (size == 1)
-    room = (_HALF_SHARED_BYTES if tile.shares_sm else _SHARED_BYTES) - _RESERVED_BYTES
+    room = (_HALF_SHARED_BYTES if shares_sm else _SHARED_BYTES) - _RESERVED_BYTES
     stages = min((room - staging * tile.rows * chunk * out_size) // stage, _MAX_STAGES)
     return HopperShape(tile.roles, tile.swap, chunk, stages, depth * tile.cols, scales > 0, staging)
 
@@ -41,36 +41,50 @@ def _shape(
 def _a(problem: Problem, tile: HopperTile, depth: int) -> Operand:
     tiled, edge = layouts.tiled(problem.a.values, tile.rows, depth), None
     if not tiled.transposed.value:
-        rows = problem.out.shape[-2] % tile.rows
-        edge = tiled.map._replace(rows=rows + -rows % (tile.rows // 8))
+        m = problem.out.shape[-2]
+        whole, rest = divmod(m + -m % (tile.rows // 8), tile.rows)
+        edge = TensorMap(tiled.map.tensor, tiled.map.block, rest)
+        if not whole:
+            tiled = Tiled(TensorMap(edge.tensor, edge.block, 0), tiled.batch_strides, tiled.transposed)
     return arguments.operand(problem.a, False, tiled, edge, problem.quantizes)
 
 
-def _handover(choice: Choice, fp8: bool) -> Handover:
+@functools.cache
+def _handover(split: bool, fp8: bool, cols: int) -> Packed:
     """A split tile ends with a merge, during which the next kernel has time to start and to prefetch."""
-    prefetch, lead = (48 * 1024, 0) if choice.ways > 1 else (96 * 1024 * fp8, 8)
-    return Handover(Int(prefetch // choice.tile.cols), Int(lead))
+    prefetch, lead = (48 * 1024, 0) if split else (96 * 1024 * fp8, 8)
+    return Packed(Handover(Int(prefetch // cols), Int(lead)))
+
+
+@functools.lru_cache(maxsize=256)  # A weight comes again with each new batch size.
+def _parts(
+    branches: tuple[Branch, ...], widths: tuple[int, ...], depth: int, pointers: bool, block: arguments.Block
+) -> Packed:
+    parts = []
+    for branch in branches:
+        for i, width in enumerate(widths):
+            b = arguments.operand(branch.b, pointers, layouts.tiled(branch.b.values, width, depth))
+            parts.append(arguments.part(branch, b, sum(widths[:i]), width, block))
+    return Packed(tuple(parts))
 
 
 def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Launch:
     out, branches, depth = problem.out, problem.branches, arguments.step_depth(problem, tile)
-    size = branches[0].b.values.dtype.itemsize
+    size, quantizes = branches[0].b.values.dtype.itemsize, problem.quantizes
     widths = _widths(tile.cols, len(branches) == 2, size == 1)
-    scales = max([problem.a.stepped, *[b.stepped * (1 + (b.block == 1)) for b, _, _ in branches]])
-    shape = _shape(tile, widths, size, out.dtype.itemsize, scales, problem.quantizes)
-    by_tma = shape.staging and layouts.tma_writes(out) and all(layouts.tma_writes(x) for _, _, x in branches if x)
-    block = (tile.rows // tile.roles, shape.chunk) if by_tma else None
-    prefetches = tile.shares_sm and not any(layouts.is_transposed(b.values) for b, _, _ in branches)
-
-    parts = []
-    for branch in branches:
-        offset = 0
-        for width in widths:
-            b = arguments.operand(branch.b, prefetches, layouts.tiled(branch.b.values, width, depth))
-            parts.append(arguments.part(branch, b, offset, width, block))
-            offset += width
-    product = arguments.product(problem, _a(problem, tile, depth), parts, block)
+    scales = size == 1 and max([problem.a.stepped, *[b.stepped * (1 + (b.block == 1)) for b, _, _ in branches]])
     schedule, count = arguments.schedule(problem, choice, pointers=False)
-    handover = _handover(choice, size == 1) if prefetches else None
-    registers = 80 if problem.quantizes else 128 if tile.shares_sm else 168  # On average over the warps.
-    return Launch(hopper_gemm, min(count, sms), (product, schedule, handover), maxnreg=registers, dependent=True, SHAPE=shape)
+    shares_sm = tile.shares_sm and count <= sms  # Or some SMs get two blocks of this launch, and others none.
+    shape = _shape(tile, widths, size, out.dtype.itemsize, scales, quantizes, shares_sm)
+    by_tma = shape.staging and layouts.tma_writes(out) and all([layouts.tma_writes(x) for _, _, x in branches if x])
+    block = (tile.rows // shape.roles, shape.chunk) if by_tma else None
+    prefetches = shares_sm and not any([layouts.is_transposed(b.values) for b, _, _ in branches])
+
+    product = arguments.product(
+        problem, _a(problem, tile, depth), _parts(branches, widths, depth, prefetches, block), block
+    )
+    handover = _handover(choice.ways > 1, size == 1, tile.cols) if prefetches else None
+    registers = 80 if quantizes else 128 if shares_sm else 168  # On average over the warps.
+    return Launch(
+        hopper_gemm, min(count, sms), (product, schedule, handover), maxnreg=registers, dependent=True, SHAPE=shape
+    )

@@ -4,10 +4,10 @@ import functools
 import math
 from typing import NamedTuple
 
-from ..kernels.arguments import Matrix, Scale, Tiled
+from ..kernels.arguments import Matrix, Tiled
 from ..runtime import Constant, Int, TensorMap, TensorSpec
 from ..runtime.spec import ALIGNMENT
-from .problem import MAX_EXTENT, Factor
+from .problem import MAX_EXTENT
 
 _ONE = Constant(1)
 _MAX_STRIDE_BYTES = 2**40
@@ -33,13 +33,12 @@ def matrix(spec: TensorSpec) -> Matrix:
     return Matrix(spec, batch_strides, Int(row, vector, 64), _ONE if col == 1 else Int(col, vector, 64))
 
 
-def scale(factor: Factor) -> Scale | None:
-    """Nothing is assumed of a scale's strides, so that one binary serves all of its layouts."""
-    spec = factor.scale
-    if spec is None:
-        return None
-    *batch, row, col = [Int(0 if size == 1 else stride, 1, 64) for size, stride in zip(spec.shape, spec.strides)]
-    return Scale(Matrix(spec, tuple(batch), row, col), Constant(factor.block))
+def any_strides(spec: TensorSpec) -> Matrix:
+    """Assumes nothing of the strides, so that one binary serves every layout. Extents of 1 broadcast."""
+    *batch, row, col = [
+        Int(0 if size == 1 else stride, 1, 64) for size, stride in zip(spec.shape, spec.strides, strict=True)
+    ]
+    return Matrix(spec, tuple(batch), row, col)
 
 
 class _TmaView(NamedTuple):

@@ -50,13 +50,17 @@ class Branch(NamedTuple):
     bias: TensorSpec | None = None
     saved: TensorSpec | None = None
 
-    def halves(self) -> tuple["Branch", ...]:
-        """Gate and up of a weight that holds both."""
-        half = self.b.values.shape[-2] // 2
-        return tuple(
-            Branch(self.b.narrow(start, half), *[x and x.narrow(-1, start, half) for x in (self.bias, self.saved)])
-            for start in (0, half)
-        )
+
+def branches_of(
+    weights: Sequence[Factor], bias: TensorSpec | None, saved: TensorSpec | None, gated: bool
+) -> tuple[Branch, ...]:
+    """One branch, or gate and up: from two weights or from the halves of one."""
+    if not gated:
+        return (Branch(weights[0], bias, saved),)
+    half = weights[0].values.shape[-2] * len(weights) // 2
+    if len(weights) == 1:
+        weights = [weights[0].narrow(start, half) for start in (0, half)]
+    return tuple(Branch(b, *[x and x.narrow(-1, i * half, half) for x in (bias, saved)]) for i, b in enumerate(weights))
 
 
 class Problem(NamedTuple):
@@ -98,6 +102,16 @@ def _coalesce(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> list[tu
             size *= merged.pop()[0]
         merged.append((size, dim))
     return merged
+
+
+def fold_rows(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    """Fold the batch into the rows as far as all the tensors allow. They differ only in their last extent."""
+    merged = _coalesce(specs[0].shape[:-1], [spec.strides for spec in specs]) or [(1, 0)]
+    sizes, dims = zip(*merged, strict=True)
+    return [
+        spec.as_strided((*sizes, spec.shape[-1]), (*[spec.strides[d] for d in dims], spec.strides[-1]))
+        for spec in specs
+    ]
 
 
 def simplify(problem: Problem) -> Problem:

@@ -1,6 +1,6 @@
 """The kernel configurations that the planner chooses among, each with what it costs.
 
-The times are microseconds on an H100, fitted to sweeps over random shapes by `tools/fit_costs.py`.
+The times are microseconds on an H100, fitted to sweeps over random shapes.
 """
 
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ class Tile:
     cols: int
     cost: Cost = field(repr=False)
     depth: int = 128  # Bytes of K in a step.
+    resident: int = 1  # Blocks that share an SM at these costs.
 
     @property
     def swap(self) -> bool:
@@ -53,64 +54,64 @@ class Choice(NamedTuple):
 FEW_ROWS = (8, 16, 32)
 
 HOPPER_16 = (
-    *[HopperTile(rows, 64, Cost(0.069, 0.29, 1.92), 256) for rows in FEW_ROWS],
-    *[HopperTile(rows, 64, Cost(0.107, 1.10, 1.12), 256, shares_sm=True) for rows in FEW_ROWS],
-    *[HopperTile(rows, 128, Cost(0.128, 0.12, 2.02)) for rows in FEW_ROWS],
-    HopperTile(64, 32, Cost(0.064, 0.13, 2.03), 256),
-    HopperTile(64, 64, Cost(0.093, 0.01, 2.12), 256),
-    HopperTile(64, 64, Cost(0.169, 0.96, 0.96), shares_sm=True),
-    HopperTile(64, 128, Cost(0.146, 0.01, 2.45)),
-    HopperTile(128, 32, Cost(0.108, 0.49, 2.02)),
-    HopperTile(128, 64, Cost(0.147, 0.05, 2.25)),
-    HopperTile(128, 96, Cost(0.2, 0.05, 2.25)),
-    HopperTile(128, 128, Cost(0.266, 0.43, 2.53)),
-    HopperTile(128, 160, Cost(0.358, 0.91, 2.50)),
-    HopperTile(128, 192, Cost(0.408, 1.02, 2.25)),
-    HopperTile(128, 256, Cost(0.534, 1.07, 2.79)),
+    *[HopperTile(rows, 64, Cost(0.063, 0.20, 1.86), 256) for rows in FEW_ROWS],
+    *[HopperTile(rows, 64, Cost(0.095, 0.50, 1.07), 256, shares_sm=True) for rows in FEW_ROWS[:2]],
+    HopperTile(32, 64, Cost(0.152, 0.31, 1.22), 256, shares_sm=True),
+    *[HopperTile(rows, 128, Cost(0.123, 0.25, 2.00)) for rows in FEW_ROWS],
+    HopperTile(64, 32, Cost(0.065, 0.20, 1.75), 256),
+    HopperTile(64, 64, Cost(0.090, 0.32, 1.67), 256),
+    HopperTile(64, 64, Cost(0.168, 0.18, 1.42), shares_sm=True),
+    HopperTile(64, 128, Cost(0.148, 0.29, 1.97)),
+    HopperTile(128, 64, Cost(0.151, 0.21, 2.05)),
+    HopperTile(128, 96, Cost(0.258, 0.63, 1.85)),
+    HopperTile(128, 128, Cost(0.293, 0.31, 2.28)),
+    HopperTile(128, 160, Cost(0.394, 1.00, 2.15)),
+    HopperTile(128, 192, Cost(0.448, 1.27, 1.83)),
+    HopperTile(128, 256, Cost(0.595, 1.06, 2.44)),
 )
 
 HOPPER_8 = (
-    *[HopperTile(rows, 64, Cost(0.153, 1.0, 1.56), shares_sm=True) for rows in FEW_ROWS],
-    *[HopperTile(rows, 128, Cost(0.213, 1.0, 1.56), shares_sm=True) for rows in FEW_ROWS],
-    HopperTile(64, 32, Cost(0.150, 0.07, 2.32)),
-    HopperTile(64, 32, Cost(0.162, 0.9, 1.22), shares_sm=True),
-    HopperTile(64, 64, Cost(0.173, 0.01, 2.45)),
-    HopperTile(64, 64, Cost(0.185, 1.0, 1.44), shares_sm=True),
-    HopperTile(64, 128, Cost(0.259, 0.19, 2.60)),
-    HopperTile(128, 32, Cost(0.189, 0.30, 2.09)),
-    HopperTile(128, 64, Cost(0.257, 0.33, 2.12)),
-    HopperTile(128, 128, Cost(0.342, 0.42, 2.47)),
-    HopperTile(128, 192, Cost(0.508, 1.18, 2.42)),
-    HopperTile(128, 256, Cost(0.651, 1.72, 2.45)),
+    *[HopperTile(rows, 64, Cost(0.158, 1.27, 0.92), shares_sm=True) for rows in FEW_ROWS[:2]],
+    *[HopperTile(rows, 128, Cost(0.198, 0.57, 1.21), shares_sm=True) for rows in FEW_ROWS[:2]],
+    HopperTile(32, 64, Cost(0.217, 0.50, 1.26), shares_sm=True),
+    HopperTile(32, 128, Cost(0.222, 0.30, 1.81), shares_sm=True),
+    HopperTile(64, 32, Cost(0.203, 0.38, 1.28), shares_sm=True),
+    HopperTile(64, 64, Cost(0.175, 0.44, 1.83)),
+    HopperTile(64, 64, Cost(0.223, 0.39, 1.52), shares_sm=True),
+    HopperTile(64, 128, Cost(0.259, 0.26, 2.31)),
+    HopperTile(128, 64, Cost(0.255, 0.46, 1.71)),
+    HopperTile(128, 128, Cost(0.377, 0.36, 2.12)),
+    HopperTile(128, 192, Cost(0.550, 1.20, 1.98)),
+    HopperTile(128, 256, Cost(0.716, 1.37, 2.48)),
 )
 
 HOPPER_QUANTIZING = (
-    *[HopperTile(rows, 64, Cost(0.304, 0.33, 1.50), shares_sm=True) for rows in FEW_ROWS[:2]],
-    *[HopperTile(rows, 128, Cost(0.342, 0.49, 1.33), shares_sm=True) for rows in FEW_ROWS[:2]],
+    HopperTile(8, 64, Cost(0.201, 1.14, 1.23), shares_sm=True),
+    HopperTile(8, 128, Cost(0.295, 0.49, 0.97), shares_sm=True),
+    HopperTile(16, 64, Cost(0.311, 0.39, 1.19), shares_sm=True),
+    HopperTile(16, 128, Cost(0.371, 0.32, 1.18), shares_sm=True),
 )
 
-PORTABLE = {
+PORTABLE = {  # By the bytes in an element.
     1: (
-        PortableTile(16, 64, Cost(0.2, 0.5, 2)),
-        PortableTile(16, 128, Cost(0.3, 0.5, 2)),
-        PortableTile(64, 64, Cost(0.3, 1, 2)),
-        PortableTile(64, 128, Cost(0.5, 1, 2)),
+        PortableTile(16, 64, Cost(0.510, 0.30, 1.35), resident=2),
+        PortableTile(16, 128, Cost(0.546, 0.34, 2.32), resident=2),
+        PortableTile(64, 64, Cost(0.456, 0.78, 1.44), resident=2),
+        PortableTile(64, 128, Cost(0.412, 0.30, 4.42)),
     ),
     2: (
-        PortableTile(16, 64, Cost(0.13, 0.5, 2), 256),
-        PortableTile(32, 128, Cost(0.2, 0.5, 2)),
-        PortableTile(64, 64, Cost(0.2, 0.5, 2)),
-        PortableTile(64, 128, Cost(0.3, 1, 2)),
-        PortableTile(128, 128, Cost(0.43, 2, 2), warps=8, stages=3),
-        PortableTile(128, 256, Cost(0.8, 4, 2), warps=8, stages=3),
+        PortableTile(16, 64, Cost(0.142, 0.18, 1.72), 256, resident=2),
+        PortableTile(32, 128, Cost(0.302, 0.34, 1.93), resident=2),
+        PortableTile(64, 64, Cost(0.251, 0.31, 1.85), resident=2),
+        PortableTile(128, 128, Cost(0.334, 0.44, 2.90), warps=8, stages=3),
     ),
     4: (
-        PortableTile(16, 32, Cost(0.2, 0.5, 2), 256, stages=3),
-        PortableTile(64, 64, Cost(0.8, 1, 2), stages=3),
-        PortableTile(128, 128, Cost(2.8, 2, 2), 64, warps=8, stages=3),
+        PortableTile(16, 32, Cost(2.099, 0.37, 1.79), 256, resident=2, stages=3),
+        PortableTile(64, 64, Cost(5.186, 0.36, 1.84), resident=2, stages=3),
+        PortableTile(128, 128, Cost(6.981, 0.38, 1.74), 64, warps=8, stages=3),
     ),
     8: (
-        PortableTile(16, 32, Cost(0.2, 0.5, 2), stages=3),
-        PortableTile(64, 64, Cost(0.8, 1, 2), stages=3),
+        PortableTile(16, 32, Cost(0.349, 0.34, 1.66), resident=2, stages=3),
+        PortableTile(64, 64, Cost(0.686, 0.36, 1.87), resident=2, stages=3),
     ),
 }

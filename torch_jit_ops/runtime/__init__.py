@@ -4,7 +4,7 @@ A call goes `op` -> `dispatch` -> `plan` -> `driver`; a kernel that is not loade
 `binaries`, which asks `store` and then `_triton`.
 """
 
-from .arguments import Constant, Counters, Int, TensorMap
+from .arguments import Constant, Counters, Int, Packed, TensorMap
 from .autograd import Gradient
 from .launch import Launch
 from .op import JitOp, jit_op
@@ -20,6 +20,7 @@ __all__ = [
     "JitOp",
     "Launch",
     "Options",
+    "Packed",
     "Target",
     "TensorMap",
     "TensorSpec",

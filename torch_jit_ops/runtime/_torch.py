@@ -13,7 +13,7 @@ _C: Any = torch._C
 
 # A CPU-only build of PyTorch has neither, and never needs them.
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
-current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", NotImplemented)
+current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 empty_cuda: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_strided_cuda
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 increment_version: Callable[[Sequence[torch.Tensor]], None] = _C._increment_version
@@ -36,7 +36,7 @@ def fp32_matmul_precision() -> str:
     return str(_C._get_fp32_precision_getter("cuda", "matmul"))
 
 
-def below_autograd(op: Any, keys: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def below_autograd(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _C._AutoDispatchBelowAutograd():
         return op.redispatch(keys & _C._after_autograd_keyset, *args, **kwargs)
 

@@ -73,7 +73,12 @@ def _compiler_identity() -> tuple[Any, ...]:
     """Sizes tell builds of one version apart without reading them, and hold no path or date."""
     assemblers = sorted(Path(triton.__file__).parent.glob("backends/nvidia/bin/ptxas*"))
     chosen = [os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")]
-    files = [libtriton.__file__, *assemblers, *filter(None, chosen), *filter(None, [triton.knobs.nvidia.libdevice_path])]
+    files = [
+        libtriton.__file__,
+        *assemblers,
+        *filter(None, chosen),
+        *filter(None, [triton.knobs.nvidia.libdevice_path]),
+    ]
     return triton.__version__, [os.path.getsize(file) for file in files if os.path.exists(file)]
 
 

@@ -8,7 +8,6 @@ import torch
 
 from .spec import ALIGNMENT, TensorSpec
 
-
 # A type is a tuple that starts with its kind:
 #   ("pointer", dtype, multiple of)   ("int", bits, multiple of)   ("float",)
 #   ("map", dtype, block)   ("constant", class, value)   ("tuple", class, *the members' types)
@@ -41,7 +40,8 @@ class Constant:
 class TensorMap(NamedTuple):
     """A TMA descriptor that moves `block`-shaped pieces of `tensor`, whose last stride is 1.
 
-    With `rows`, it moves only that many of a block's rows. The binary does not depend on the number.
+    With `rows`, it moves only that many of a block's rows, and with 0 the kernel must not use it.
+    The binary does not depend on the number.
     """
 
     tensor: TensorSpec
@@ -56,55 +56,76 @@ class Counters:
     SIZE: ClassVar[int] = 1024
 
 
-Value = int | float | TensorSpec | TensorMap | Counters
+Addressed = TensorSpec | TensorMap | Counters
 
 _NONE = ("constant", type(None), None)
 
 
-def describe(arguments: tuple[Any, ...], values: list[Value]) -> Type:
-    """Return the type of a tuple of arguments, and append what the kernel receives for them to `values`."""
-    types: list[Any] = ["tuple", type(arguments)]
-    for argument in arguments:
-        kind = type(argument)
-        if argument is None:
-            types.append(_NONE)
-        elif kind is Constant:
-            types.append(argument.type)
-        elif kind is Int:
-            values.append(argument.value)
-            types.append(argument.type)
-        elif kind is TensorMap:
-            values.append(argument)
-            types.append(("map", argument.tensor.dtype, argument.block))
-        elif isinstance(argument, tuple):
-            types.append(describe(argument, values))
-        else:
-            values.append(argument)
-            types.append(_plain_type(argument))
-    return tuple(types)
+class Packed:
+    """A tuple of arguments, split into its type, its plain numbers, and the values that hold an address.
 
+    It may stand for the tuple among other arguments, so a planner can keep those that do not change.
+    """
 
-def _plain_type(argument: object) -> Type:
-    if isinstance(argument, TensorSpec):
-        return ("pointer", argument.dtype, ALIGNMENT if argument.aligned else 1)
-    if isinstance(argument, Counters):
-        return ("pointer", torch.int32, ALIGNMENT)
-    if type(argument) is int:
-        return Int(argument, 16, 32 if argument.bit_length() < 32 else 64).type
-    if type(argument) is float:
-        return ("float",)
-    raise TypeError(f"a kernel cannot take a {type(argument).__name__}; expected a tensor, number, tuple or Constant")
+    __slots__ = ("addressed", "numbers", "type")
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self.numbers: list[int | float] = []
+        self.addressed: list[Addressed] = []
+        self.type = self._add(arguments)
+
+    def _add(self, arguments: tuple[Any, ...]) -> Type:
+        types: list[Any] = ["tuple", type(arguments)]
+        for argument in arguments:
+            kind = type(argument)
+            if argument is None:
+                types.append(_NONE)
+            elif kind is Constant:
+                types.append(argument.type)
+            elif kind is Int:
+                self.numbers.append(argument.value)
+                types.append(argument.type)
+            elif kind is TensorMap:
+                self.addressed.append(argument)
+                self.numbers += argument.tensor.shape + argument.tensor.strides
+                types.append(("map", argument.tensor.dtype, argument.block))
+            elif isinstance(argument, tuple):
+                types.append(self._add(argument))
+            else:
+                types.append(self._add_other(argument))
+        return tuple(types)
+
+    def _add_other(self, argument: object) -> Type:
+        if isinstance(argument, Packed):
+            self.numbers += argument.numbers
+            self.addressed += argument.addressed
+            return argument.type
+        if isinstance(argument, TensorSpec):
+            self.addressed.append(argument)
+            return ("pointer", argument.dtype, ALIGNMENT if argument.aligned else 1)
+        if isinstance(argument, Counters):
+            self.addressed.append(argument)
+            return ("pointer", torch.int32, ALIGNMENT)
+        if isinstance(argument, float):
+            self.numbers.append(argument)
+            return ("float",)
+        if type(argument) is int:
+            self.numbers.append(argument)
+            return Int(argument, 16, 32 if argument.bit_length() < 32 else 64).type
+        raise TypeError(
+            f"a kernel cannot take a {type(argument).__name__}; expected a tensor, number, tuple or Constant"
+        )
 
 
 def parameter_codes(described: Type) -> list[str]:
-    """The `struct` code of each parameter that Triton makes of an argument."""
+    """The `struct` code of each parameter that Triton makes of an argument. Addresses are padding here."""
     match described:
         case ("tuple", _, *members):
             return [code for member in members for code in parameter_codes(member)]
         case ("map", _, block):  # The descriptor, then its sizes and its strides.
             return ["128x", *"i" * len(block), *"q" * len(block)]
         case ("pointer", *_):
-            return ["Q"]
+            return ["8x"]
         case ("int", bits, _):
             return ["i" if bits == 32 else "q"]
         case ("float",):

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from . import _torch
-from ._torch import transforms_active
+from ._torch import tangents_active, transforms_active
+
+__all__ = ["Gradient", "is_differentiated", "tangents_active", "transforms_active"]
 
 Args = tuple[Any, ...]
 
@@ -22,6 +24,7 @@ class Gradient:
     - `save(ctx, needs, output, *args)` returns the tensors to keep as `ctx.saved_tensors`. `needs`
       says for each argument whether it may be differentiated.
     - `backward` may leave out trailing gradients, and an absent gradient or tangent arrives as None.
+    - `jvp` finds the shape and dtype of the first output in `ctx.like`.
     """
 
     save: Callable[..., Sequence[torch.Tensor | None]]
@@ -37,26 +40,32 @@ def missing_gradient(name: str) -> Gradient:
 
 
 def recorder(
-    name: str, gradient: Gradient, call: Callable[..., Any], redispatch: Callable[[Any, Args], Any]
+    name: str,
+    gradient: Gradient,
+    call: Callable[..., Any],
+    redispatch: Callable[[Any, Args], Any],
+    instead: Callable[..., Any] | None = None,
 ) -> Callable[[Any, Args], Any]:
     """Return `record(keys, args)`, which runs the op and records its node."""
     save = gradient.save
 
     def forward(ctx: Any, *given: Any) -> Any:
-        *args, detour = given
+        args, detour = given[:-1], given[-1]
+        ctx.set_materialize_grads(False)
         if detour is None:
             output = call(*args)
-        else:
-            keys, modes = detour
-            with _torch.restored_grad_modes(modes):  # Outer levels of `torch.func` still have to record.
-                output = redispatch(keys, tuple(args))
-        ctx.set_materialize_grads(False)
-        if detour is not None and _torch.tangents_active():
-            saved = save(ctx, (True,) * len(args), output, *args)
-            ctx.save_for_forward(*saved)
-        else:
-            saved = save(ctx, ctx.needs_input_grad, output, *args)
+            ctx.save_for_backward(*save(ctx, ctx.needs_input_grad, output, *args))
+            return output
+        keys, modes = detour
+        with _torch.restored_grad_modes(modes):  # Outer levels of `torch.func` still have to record.
+            output = redispatch(keys, args)
+        tangents = tangents_active()
+        saved = save(ctx, (True,) * len(args) if tangents else ctx.needs_input_grad, output, *args)
         ctx.save_for_backward(*saved)
+        if tangents:
+            first = output if isinstance(output, torch.Tensor) else output[0]
+            ctx.like = first.shape, first.dtype
+            ctx.save_for_forward(*saved)
         return output
 
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -73,7 +82,9 @@ def recorder(
     apply = _torch.single_level_apply(type(title, (torch.autograd.Function,), methods))
 
     def record(keys: Any, args: Args) -> Any:
-        if keys.raw_repr() in _torch.PLAIN_CUDA and not _torch.tangents_active() and not transforms_active():
+        if instead and (result := instead(*args)) is not None:
+            return result
+        if keys.raw_repr() in _torch.PLAIN_CUDA and not tangents_active() and not transforms_active():
             return apply(*args, None)
         with _torch.single_level():
             return apply(*args, (keys, _torch.grad_modes()))
@@ -85,4 +96,4 @@ def is_differentiated(tensor: torch.Tensor) -> bool:
     """Whether a gradient or a tangent of `tensor` is being recorded."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return _torch.tangents_active() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    return tangents_active() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None

@@ -59,10 +59,7 @@ _LAUNCH = """_jit_device = _jit_current_device()
 
 
 def generate(
-    signature: Signature,
-    cache: PlanCache,
-    depends_on: Callable[..., Hashable] | None,
-    **slow_paths: Callable[..., Any],
+    signature: Signature, cache: PlanCache, depends_on: Callable[..., Hashable] | None, **slow_paths: Callable[..., Any]
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Return the op's kernels for the CUDA key and for the Autograd key.
 
@@ -74,7 +71,8 @@ def generate(
         return f"({absent} if {name} is None else ({value}))" if name in signature.optional else value
 
     layout = "{0}.shape, {0}.stride(), {0}.dtype, {0}.get_device(), _jit_at_{0} & " + str(ALIGNMENT - 1)
-    key = [of(name, layout.format(name), "None") if name in tensors else name for name in signature.names]
+    key = [of(name, layout.format(name), "None") for name in tensors]
+    key += [f"(*{name},)" if name in signature.lists else name for name in signature.names if name not in tensors]
     arguments = f"({', '.join(signature.names)},)"
     addresses = f"[{', '.join(f'_jit_at_{name}' for name in tensors)}]"
     launch = _LAUNCH.format(
@@ -103,5 +101,5 @@ def generate(
         **slow_paths,
     }
     namespace: dict[str, Any] = {f"_jit_{name}": value for name, value in scope.items()}
-    exec(compile(source, "<torch_jit_ops dispatch>", "exec"), namespace)  # noqa: S102
+    exec(compile(source, "<torch_jit_ops dispatch>", "exec"), namespace)
     return namespace["call"], namespace["entry"]

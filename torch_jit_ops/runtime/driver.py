@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import struct
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +10,14 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from . import binaries
-from .arguments import TensorMap, parameter_codes
+from .arguments import parameter_codes
 from .launch import Variant
 from .store import Binary
 from .target import device_target
 
-MAP_ALIGNMENT = 64
+MAP_BYTES, MAP_ALIGNMENT = 128, 64
 _SOME_ADDRESS = 512
-_SMALL = 128 * 1024
+_MapWords = ctypes.c_uint64 * (MAP_BYTES // 8)
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -37,14 +38,15 @@ def activate(device: int) -> None:
     check(cuda.cuCtxSetCurrent(_primary_context(device)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Function:
     """A kernel on one device. It is never unloaded, as a CUDA graph may refer to it."""
 
     handle: int
     binary: Binary
-    parameters: struct.Struct  # The parameters' layout in a host buffer,
-    offsets: tuple[int, ...]  # and where each one starts.
+    numbers: struct.Struct  # Packs the numbers into the parameter block, skipping the addresses.
+    address_offsets: tuple[int, ...]  # Where each pointer and each tensor map starts.
+    lead: int  # Bytes from an aligned address to a block whose tensor maps are aligned.
 
 
 @functools.cache
@@ -56,24 +58,34 @@ def load(variant: Variant, device: int) -> Function:
     limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     check(cuda.cuFuncSetAttribute(function, limit, binary.shared_memory))
 
-    layout, offsets, sizes = "=", [], []
-    for code in [*parameter_codes(variant.arguments), "8x", "8x"]:  # Triton adds two scratch pointers.
-        sizes.append(struct.calcsize(code))
-        layout += f"{-struct.calcsize(layout) % min(sizes[-1], MAP_ALIGNMENT)}x"
-        offsets.append(struct.calcsize(layout))
-        layout += code
-    if sizes != (real := _parameter_sizes(function)):
-        raise RuntimeError(f"{binary.name} takes parameters of {real} bytes; its arguments have {sizes}")
-    return Function(int(function), binary, struct.Struct(layout), tuple(offsets))
+    codes = parameter_codes(variant.arguments)
+    sizes, real = [*map(struct.calcsize, codes), 8, 8], _parameters(function)  # Triton adds two scratch pointers.
+    if sizes != [size for _, size in real]:
+        raise RuntimeError(
+            f"{binary.name} takes parameters of {[s for _, s in real]} bytes; its arguments have {sizes}"
+        )
+    layout, end = "=", 0
+    for code, (offset, size) in zip([*codes, "8x", "8x"], real, strict=True):
+        layout, end = f"{layout}{offset - end}x{code}", offset + size
+    addresses = [(offset, size) for code, (offset, size) in zip(codes, real, strict=False) if code.endswith("x")]
+    lead = next((-offset % MAP_ALIGNMENT for offset, size in addresses if size == MAP_BYTES), 0)
+    return Function(int(function), binary, struct.Struct(layout), tuple(offset for offset, _ in addresses), lead)
 
 
-def _parameter_sizes(function: Any) -> list[int]:
-    sizes: list[int] = []
-    while not (info := cuda.cuFuncGetParamInfo(function, len(sizes)))[0]:
-        sizes.append(info[2])
-    return sizes
+def _parameters(function: Any) -> list[tuple[int, int]]:
+    """The offset and size of each parameter."""
+    found: list[tuple[int, int]] = []
+    while not (info := cuda.cuFuncGetParamInfo(function, len(found)))[0]:
+        found.append(info[1:])
+    return found
 
 
+def parameter_header(at: int, block: int, size: int) -> tuple[int, ...]:
+    """The words of a launch's `extra` argument at address `at`, for a block of `size` bytes at `block`."""
+    return cuda.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, block, cuda.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, at + 40, 0, size
+
+
+@functools.lru_cache(maxsize=4096)
 def launch_config(function: Function, grid: tuple[int, ...], stream: int, dependent: bool) -> Any:
     config = cuda.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid
@@ -119,16 +131,18 @@ def _version() -> int:
     return int(check(cuda.cuDriverGetVersion()))
 
 
-def encode_map(at: int, described: TensorMap, box: list[int], swizzle: int) -> Any:
-    """Write a tensor map at the host address `at`. Its data address is set before each launch."""
-    tensor, _, rows = described
-    size = tensor.dtype.itemsize
-    shape = list(map(cuda.cuuint64_t, tensor.shape[::-1]))
-    strides = [cuda.cuuint64_t(stride * size) for stride in tensor.strides[-2::-1] or (0,)]
-    options = _map_options((*box[:-2], rows, box[-1]) if rows else tuple(box), swizzle)
-    encoded = check(cuda.cuTensorMapEncodeTiled(_MAP_TYPES[size], len(shape), _SOME_ADDRESS, shape, strides, *options))
-    ctypes.memmove(at, encoded.getPtr(), 128)
-    if (tensor.shape[0] - 1) * tensor.strides[0] < _SMALL and tensor.span < _SMALL and _version() <= 13010:
-        # These drivers set a bit that is wrong for small tensors; CUTLASS and Triton clear it too.
-        ctypes.c_uint64.from_address(at + 8).value &= ~(1 << 21)
-    return cuda.CUtensorMap(_ptr=at)
+@functools.lru_cache(maxsize=256)  # A weight comes again with each new batch size.
+def encode_map(
+    shape: tuple[int, ...], strides: tuple[int, ...], size: int, box: tuple[int, ...], swizzle: int
+) -> bytes:
+    """A tensor map for elements of `size` bytes. Its address is set before each launch."""
+    extents = list(map(cuda.cuuint64_t, shape[::-1]))
+    steps = [cuda.cuuint64_t(stride * size) for stride in strides[-2::-1] or (0,)]
+    made = cuda.cuTensorMapEncodeTiled(
+        _MAP_TYPES[size], len(shape), _SOME_ADDRESS, extents, steps, *_map_options(box, swizzle)
+    )
+    encoded = check(made)
+    words = _MapWords.from_address(encoded.getPtr())
+    if _version() <= 13010 and (sum(map(operator.mul, shape, strides)) - sum(strides)) * size + 1 < 128 * 1024:
+        words[1] &= ~(1 << 21)  # These drivers set a bit that is wrong for small tensors; Triton clears it too.
+    return bytes(words)

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .arguments import Type, Value, describe
+from .arguments import Packed, Type
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 
@@ -31,8 +31,7 @@ class Launch:
 
     variant: Variant
     grid: tuple[int, ...]
-    args: tuple[Any, ...]
-    values: list[Value]
+    args: Packed
     dependent: bool
 
     def __init__(
@@ -50,6 +49,6 @@ class Launch:
         self.grid = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if self.grid[0] > MAX_GRID[0] or self.grid[1] > MAX_GRID[1] or self.grid[2] > MAX_GRID[2]:
             raise ValueError(f"grid is {self.grid}; CUDA allows at most {MAX_GRID}")
-        self.args, self.values, self.dependent = args, [], dependent
+        self.args, self.dependent = Packed(args), dependent
         typed = tuple([(name, type(value), value) for name, value in constants.items()])
-        self.variant = Variant(kernel, describe(args, self.values), typed, num_warps, num_stages, maxnreg)
+        self.variant = Variant(kernel, self.args.type, typed, num_warps, num_stages, maxnreg)

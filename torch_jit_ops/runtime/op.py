@@ -39,12 +39,13 @@ class JitOp:
             self.signature, self._cache, depends_on, miss=self._miss, record=self._record, redispatch=self._redispatch
         )
         self._traced: list[Callable[..., Any]] = [output]
-        self._instead: Callable[..., Any] | None = None
         self._node = autograd.recorder(name, autograd.missing_gradient(name), self._call, self._redispatch)
 
         namespace, _, self._short_name = name.partition("::")
         self.library = library = torch.library.Library(namespace, "FRAGMENT")
-        library.define(self._short_name + self.signature.schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+        library.define(
+            self._short_name + self.signature.schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
+        )
         self.packet = getattr(getattr(torch.ops, namespace), self._short_name)
         self.op = self.packet.default
         library.impl(self._short_name, self._call, "CUDA")
@@ -55,15 +56,20 @@ class JitOp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.op(*args, **kwargs)
 
-    def register_gradient(self, gradient: Gradient, instead: Callable[..., Any] | None = None) -> None:
+    def register_gradient(self, gradient: Gradient | None, instead: Callable[..., Any] | None = None) -> None:
         """Make the op differentiable.
 
         While a gradient is being recorded, `instead(*args)` is asked first. It may compute the result
-        through other ops, such as one that also returns what the backward needs, or return None.
+        through other ops, such as one that also returns what the backward needs, or return None
+        to leave the call to `gradient`.
         """
-        self._node = autograd.recorder(self.name, gradient, self._call, self._redispatch)
-        self._instead = instead
+        gradient = gradient or autograd.missing_gradient(self.name)
+        self._node = autograd.recorder(self.name, gradient, self._call, self._redispatch, instead)
         self._traced += filter(None, (gradient.save, gradient.backward, gradient.jvp, instead))
+
+    def register_constant(self) -> None:
+        """Declare that the op's results are constants to autograd, like those of `argmax`."""
+        self._node = self._redispatch
 
     def register_autocast(self, *names: str) -> None:
         """Under autocast, cast these arguments to its dtype where they are fp32, fp16 or bf16."""
@@ -96,19 +102,20 @@ class JitOp:
 
     def plan(self, args: Args, result: Any, target: Target) -> Plan:
         """Plan a call from its tensors' metadata. `result` is what `allocate` gave for it."""
-        specs = [TensorSpec.of(x, target) if isinstance(x, torch.Tensor) else x for x in args]
+        specs, inputs = list(args), list[TensorSpec | None]()
+        for i in self.signature.tensors:
+            specs[i] = None if args[i] is None else TensorSpec.of(args[i], target, len(inputs))
+            inputs.append(specs[i])
         if isinstance(result, torch.Tensor):
-            outputs = leading = [TensorSpec.of(result, target)]
-        else:
-            outputs = [TensorSpec.of(x, target) for x in result or ()]
-            leading = [tuple(outputs)] if outputs else []  # type: ignore[list-item]
-        launches = self.signature.call(self.planner, specs, *leading)
-        return Plan([specs[i] for i in self.signature.tensors], outputs, launches)
+            out = TensorSpec.of(result, target, len(inputs))
+            return Plan(inputs, [out], self.signature.call(self.planner, specs, out))
+        outputs = tuple(TensorSpec.of(x, target, slot) for slot, x in enumerate(result or (), len(inputs)))
+        return Plan(inputs, outputs, self.signature.call(self.planner, specs, *[outputs] * bool(outputs)))
 
     def _miss(self, key: tuple[Any, ...], args: Args) -> Any:
-        _, device, stream, *_ = key
+        device, stream = key[1:3]
         tensors = [args[i] for i in self.signature.tensors]
-        home = next(x for x in tensors if x is not None and x.is_cuda).get_device()
+        home = max([x.get_device() for x in tensors if x is not None])
         if home != device:
             with torch.cuda.device(home):
                 return self._call(*args)
@@ -143,7 +150,7 @@ class JitOp:
         return self.allocate(args)
 
     def _redispatch(self, keys: Any, args: Args) -> Any:
-        return _torch.below_autograd(self.op, keys, *self.signature.split(args))
+        return self.signature.call(_torch.below_autograd, args, self.op, keys)
 
     def _record(self, keys: Any, args: Args) -> Any:
         if self.signature.mutated:
@@ -154,8 +161,7 @@ class JitOp:
                         "and has no gradient; detach it, or use torch.no_grad()"
                     )
             return self._redispatch(keys, args)
-        result = self._instead(*args) if self._instead else None
-        return self._node(keys, args) if result is None else result
+        return self._node(keys, args)
 
 
 def jit_op(

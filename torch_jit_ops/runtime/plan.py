@@ -1,12 +1,13 @@
 """A plan: the launches of one call, made from metadata alone, and its binding to a thread and a stream."""
 
+import struct
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from cuda.bindings.driver import cuLaunchKernelEx, cuTensorMapReplaceAddress
+from cuda.bindings.driver import CUtensorMap, cuLaunchKernelEx, cuTensorMapReplaceAddress
 
 from . import counters, driver
 from ._torch import empty_cuda
@@ -15,7 +16,7 @@ from .launch import Launch
 from .spec import Memory, TensorSpec
 
 SCRATCH_ALIGNMENT = 512
-_ADDRESSES = (TensorSpec, Counters)
+_WORD, _HEADER, _MAP = array("Q", [0]), struct.Struct("6Q"), struct.Struct(f"{driver.MAP_BYTES}s")
 
 
 @dataclass(slots=True)
@@ -28,15 +29,14 @@ class Plan:
 
 
 class _Places:
-    """Says where a call finds each memory: in which slot of its list of addresses, and how far in.
+    """Says where a call finds each tensor: in which slot of its list of addresses, and how far in.
 
     The list holds the inputs, the outputs, one block for all scratch, and the counters.
     """
 
     def __init__(self, plan: Plan) -> None:
-        owned = [*plan.inputs, *plan.outputs]
-        self.known: dict[Memory, tuple[int, int]] = {spec.memory: (i, 0) for i, spec in enumerate(owned) if spec}
-        self.scratch_slot = len(owned)
+        self.scratch_slot = len(plan.inputs) + len(plan.outputs)
+        self.scratch: dict[Memory, int] = {}
         self.scratch_bytes = 0
         self.has_counters = False
 
@@ -44,41 +44,47 @@ class _Places:
         if isinstance(value, Counters):
             self.has_counters = True
             return -1, 0
-        if value.memory not in self.known:
-            size = value.memory.scratch_bytes
-            if size is None:
-                raise ValueError("a launch uses a tensor of another call")
-            self.known[value.memory] = self.scratch_slot, self.scratch_bytes
-            self.scratch_bytes += size + SCRATCH_ALIGNMENT - size % SCRATCH_ALIGNMENT
-        slot, start = self.known[value.memory]
-        return slot, start + value.offset
+        memory = value.memory
+        if memory.slot is not None:
+            return memory.slot, value.offset
+        if memory not in self.scratch:
+            self.scratch[memory] = self.scratch_bytes
+            self.scratch_bytes += memory.scratch_bytes + SCRATCH_ALIGNMENT - memory.scratch_bytes % SCRATCH_ALIGNMENT
+        return self.scratch_slot, self.scratch[memory] + value.offset
 
 
 def _prepare(launch: Launch, places: _Places, device: int, stream: int) -> tuple[Any, ...]:
-    """Fill a parameter buffer, and list the addresses in it that change with each call."""
+    """Fill a parameter block, and list the addresses in it that change with each call."""
     function = driver.load(launch.variant, device)
-    offsets, boxes = function.offsets, iter(function.binary.tensor_maps)
-    words = array("Q", bytes(function.parameters.size + driver.MAP_ALIGNMENT))
-    base = words.buffer_info()[0]
-    padding = -base % driver.MAP_ALIGNMENT
-    base += padding
+    size = function.numbers.size
+    words = _WORD * ((_HEADER.size + driver.MAP_ALIGNMENT + size) // 8 + 1)
+    header = words.buffer_info()[0]
+    start = _HEADER.size + (function.lead - header - _HEADER.size) % driver.MAP_ALIGNMENT
+    _HEADER.pack_into(words, 0, *driver.parameter_header(header, header + start, size))
+    function.numbers.pack_into(words, start, *launch.args.numbers)
 
-    numbers: list[Any] = []
-    pointers, described = [], []
-    for value in launch.values:
-        if type(value) is TensorMap:
-            described.append((base + offsets[len(numbers) + len(described)], value))
-            numbers += value.tensor.shape + value.tensor.strides
-        elif isinstance(value, _ADDRESSES):
-            pointers.append(((padding + offsets[len(numbers) + len(described)]) // 8, *places.of(value)))
-            numbers.append(0)
-        else:
-            numbers.append(value)
-    function.parameters.pack_into(words, padding, *numbers)
-    maps = [(driver.encode_map(at, value, *next(boxes)), *places.of(value.tensor)) for at, value in described]
-    table = array("Q", [base + offset for offset in offsets])
-    config = driver.launch_config(function, launch.grid, stream, launch.dependent)
-    return words, pointers, maps, config, function.handle, table.buffer_info()[0], table
+    pointers, maps, boxes = [], [], iter(function.binary.tensor_maps)
+    for value, offset in zip(launch.args.addressed, function.address_offsets, strict=True):
+        if not isinstance(value, TensorMap):
+            pointers.append(((start + offset) // 8, *places.of(value)))
+            continue
+        (tensor, _, rows), (box, swizzle) = value, next(boxes)
+        if rows != 0:
+            moved = (*box[:-2], rows, box[-1]) if rows else tuple(box)
+            _MAP.pack_into(
+                words,
+                start + offset,
+                driver.encode_map(tensor.shape, tensor.strides, tensor.dtype.itemsize, moved, swizzle),
+            )
+            maps.append((CUtensorMap(_ptr=header + start + offset), *places.of(tensor)))
+    return (
+        words,
+        pointers,
+        maps,
+        driver.launch_config(function, launch.grid, stream, launch.dependent),
+        function.handle,
+        header,
+    )
 
 
 def bind(plan: Plan, device: int, stream: int) -> Callable[[list[int]], Any]:
@@ -93,7 +99,7 @@ def bind(plan: Plan, device: int, stream: int) -> Callable[[list[int]], Any]:
 
     def run(addresses: list[int]) -> Any:
         if only:
-            result = empty_cuda(*only)
+            result: Any = empty_cuda(*only)
             addresses.append(result.data_ptr())
         else:
             result = tuple([empty_cuda(*layout) for layout in layouts]) or None
@@ -103,13 +109,13 @@ def bind(plan: Plan, device: int, stream: int) -> Callable[[list[int]], Any]:
             addresses.append(scratch.data_ptr())
         if find_counters:
             addresses.append(find_counters())
-        for words, pointers, maps, config, function, table, _ in steps:
+        for words, pointers, maps, config, function, header in steps:
             for word, slot, offset in pointers:
                 words[word] = addresses[slot] + offset
             for tensor_map, slot, offset in maps:
                 if (status := cuTensorMapReplaceAddress(tensor_map, addresses[slot] + offset))[0]:
                     driver.check(status)
-            if (status := cuLaunchKernelEx(config, function, table, 0))[0]:
+            if (status := cuLaunchKernelEx(config, function, 0, header))[0]:
                 driver.check(status)
         return result
 

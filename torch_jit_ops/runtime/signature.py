@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_origin
 
 import torch
 
@@ -20,19 +20,16 @@ class Signature:
         self.tensors = tuple(
             i for i, p in enumerate(parameters) if p.annotation is torch.Tensor or p.name in self.optional
         )
+        self.lists = {p.name for p in parameters if get_origin(p.annotation) in (list, Sequence)}
         self.mutated = tuple(self.names.index(name) for name in mutates)
 
     def join(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Restore what the dispatcher drops: trailing arguments that equal their defaults."""
         return (*args, *[kwargs[name] if name in kwargs else self.defaults[name] for name in self.names[len(args) :]])
 
-    def split(self, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        count = self.positional
-        return args[:count], dict(zip(self.names[count:], args[count:], strict=True))
-
     def call(self, function: Callable[..., Any], args: Sequence[Any], *leading: Any) -> Any:
-        positional, keywords = self.split(args)
-        return function(*leading, *positional, **keywords)
+        count = self.positional
+        return function(*leading, *args[:count], **dict(zip(self.names[count:], args[count:], strict=False)))
 
     def check_devices(self, args: Sequence[Any]) -> None:
         first = None

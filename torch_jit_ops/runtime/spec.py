@@ -1,9 +1,11 @@
 """Tensors as a planner sees them: a layout over some memory, with no data."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import final
 
 import torch
 
@@ -14,14 +16,19 @@ ALIGNMENT = 16  # Bytes: the widest vector access, and what TMA asks of addresse
 
 @dataclass(eq=False, slots=True)
 class Memory:
-    """The memory behind a tensor. Scratch has a size; the rest belongs to the call."""
+    """The memory behind a tensor: that of the call's tensor number `slot`, or `scratch_bytes` of scratch."""
 
     target: Target
+    slot: int | None = None
     misalignment: int = 0
-    scratch_bytes: int | None = None
+    scratch_bytes: int = 0
 
 
-@dataclass(eq=False, slots=True)
+_memory_of_call = functools.cache(Memory)  # So that equal layouts give equal specs, which planners may cache on.
+
+
+@final
+@dataclass(unsafe_hash=True, slots=True)
 class TensorSpec:
     """A strided view that starts `offset` bytes into `memory`. Its methods follow `torch.Tensor`'s."""
 
@@ -32,8 +39,8 @@ class TensorSpec:
     offset: int = 0
 
     @staticmethod
-    def of(tensor: torch.Tensor, target: Target) -> "TensorSpec":
-        memory = Memory(target, tensor.data_ptr() % ALIGNMENT)
+    def of(tensor: torch.Tensor, target: Target, slot: int) -> "TensorSpec":
+        memory = _memory_of_call(target, slot, tensor.data_ptr() % ALIGNMENT)
         return TensorSpec(memory, tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @property

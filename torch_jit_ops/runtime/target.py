@@ -1,24 +1,19 @@
 """What planning and compiling need to know of a GPU, whether or not it is present."""
 
 import functools
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 KIB = 1024
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(NamedTuple):
     """A GPU model: its compute capability (90 for sm_90), SM count and shared memory per block."""
 
     arch: int
     sms: int
     shared_memory: int
-
-    def __post_init__(self) -> None:
-        if self.arch < 80:
-            raise RuntimeError(f"this GPU is sm_{self.arch}; torch_jit_ops needs sm_80 (Ampere) or newer")
 
     @staticmethod
     def named(name: str) -> "Target":
@@ -43,5 +38,7 @@ _TYPICAL = {
 def device_target(device: int) -> Target:
     if torch.version.hip:
         raise RuntimeError("this PyTorch is built for ROCm; torch_jit_ops needs an NVIDIA GPU")
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
+    if gpu.major < 8:
+        raise RuntimeError(f"{gpu.name} is sm_{gpu.major}{gpu.minor}; torch_jit_ops needs sm_80 (Ampere) or newer")
     return Target(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)

@@ -16,9 +16,9 @@ from ..schedule import locate, work_count
 from ._gluon import gl, gluon, hopper, tma
 from .load import load, quantize
 from .multiply import multiply, multiply_scaled, turn
-from .prefetch import prefetch_epilogue, prefetch_weights
+from .prefetch import prefetch_residual, prefetch_weights
 from .ring import Ring, make_ring
-from .write import make_staging, write
+from .write import load_terms, make_staging, write
 
 
 @gluon.jit
@@ -28,20 +28,26 @@ def _math(
     ROWS: gl.constexpr = schedule.tile_m // SHAPE.roles
     SCALED: gl.constexpr = ring.a.tiles.dtype.is_fp8()
     TURNS: gl.constexpr = SCALED and SHAPE.roles == 2
+    # The widest FP8 loop with step scales has no register to spare for the epilogue's terms.
+    TIGHT: gl.constexpr = SHAPE.copies_scales and schedule.tile_n * (1 + product.gated) == 256
     stage, phase, slot = 0, 0, 0
     if TURNS and ROLE == 1:
         turn("arrive", 0)
     overlap.wait_for_previous(True)
     for index in range(gl.program_id(0), work_count(schedule), gl.num_programs(0)):
         work = locate(schedule, index)
-        prefetch_epilogue(product, schedule, work, work.row + ROLE * ROWS, ROWS)
+        prefetch_residual(product, schedule, work, work.row + ROLE * ROWS, ROWS)
+        if not TIGHT:
+            terms = load_terms(product, schedule, work, work.row + ROLE * ROWS, ROWS, SHAPE.chunk)
         if SCALED:
             chunks, stage, phase = multiply_scaled(
                 product, ring, work, stage, phase, ROLE, ROWS, SHAPE.swap, SHAPE.chunk, TURNS
             )
         else:
             chunks, stage, phase = multiply(product, ring, work, stage, phase, ROLE, ROWS, SHAPE.swap, SHAPE.chunk)
-        slot = write(chunks, product, staging, slot, schedule, work, ROLE, SHAPE.staging)
+        if TIGHT:
+            terms = load_terms(product, schedule, work, work.row + ROLE * ROWS, ROWS, SHAPE.chunk)
+        slot = write(chunks, terms, product, staging, slot, schedule, work, ROLE, SHAPE.staging)
     if TURNS and ROLE == 0:
         turn("sync", 0)
     if product.out.tiled is not None:
@@ -67,7 +73,7 @@ def hopper_gemm(product: Product, schedule: Schedule, handover: Handover, SHAPE:
                 (load, (product, schedule, ring, handover, SHAPE)),
             ],
             [4, 1],
-            [232, 40],
+            [240, 24],
         )
     elif product.a.quantize:
         gl.warp_specialize(
@@ -81,5 +87,10 @@ def hopper_gemm(product: Product, schedule: Schedule, handover: Handover, SHAPE:
         )
     else:
         gl.warp_specialize(
-            [(_math, (product, schedule, ring, staging, FIRST, SHAPE)), (load, (product, schedule, ring, handover, SHAPE))], [1], [40]
+            [
+                (_math, (product, schedule, ring, staging, FIRST, SHAPE)),
+                (load, (product, schedule, ring, handover, SHAPE)),
+            ],
+            [1],
+            [40],
         )

@@ -10,7 +10,6 @@ from ._gluon import async_copy, barrier, copy_async, gl, gluon, hopper, mbarrier
 from .ring import Lane, Ring, advance, as_matrix, coordinates
 
 
-
 @gluon.jit
 def _copy_scales(
     operand: Operand,
@@ -31,12 +30,16 @@ def _copy_scales(
 
 
 @gluon.jit
-def _copy_tile(tiled: Tiled, work: Work, row: tl.tensor, depth: tl.tensor, landed: tl.tensor, buffer: tl.tensor) -> None:
+def _copy_tile(
+    tiled: Tiled, work: Work, row: tl.tensor, depth: tl.tensor, landed: tl.tensor, buffer: tl.tensor
+) -> None:
     tma_load(tiled.map, coordinates(tiled, work, row, depth), landed, buffer)
 
 
 @gluon.jit
-def _copy_rows(a: Operand, schedule: Schedule, work: Work, depth: tl.tensor, landed: tl.tensor, buffer: tl.tensor) -> tl.tensor:
+def _copy_rows(
+    a: Operand, schedule: Schedule, work: Work, depth: tl.tensor, landed: tl.tensor, buffer: tl.tensor
+) -> tl.tensor:
     """Start the copy of a's tile, and return how many eighths of it will come.
 
     Rows past the end cost TMA as much as rows from DRAM, so the last tile leaves them out. What stays in
@@ -66,7 +69,9 @@ def _expect(landed: tl.tensor, a: Operand, eighths: tl.tensor, OTHER_BYTES: gl.c
 
 
 @gluon.jit
-def _fill(product: Product, schedule: Schedule, ring: Ring, work: Work, step: tl.tensor, stage: tl.tensor, SHAPE: gl.constexpr) -> None:
+def _fill(
+    product: Product, schedule: Schedule, ring: Ring, work: Work, step: tl.tensor, stage: tl.tensor, SHAPE: gl.constexpr
+) -> None:
     full, arrived, depth = ring.full.index(stage), ring.arrived.index(stage), step * schedule.tile_k
     cols = [work.col + part.offset for part in product.parts]
     eighths = _copy_rows(product.a, schedule, work, depth, arrived, ring.raw.index(stage))
@@ -117,5 +122,3 @@ def quantize(schedule: Schedule, ring: Ring) -> None:
             barrier()
             mbarrier.arrive(ring.full.index(stage))
             stage, phase = advance(ring, stage, phase)
-
-

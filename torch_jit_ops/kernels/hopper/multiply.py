@@ -125,7 +125,9 @@ def _add_scaled(total: tl.tensor, chunk: tl.tensor, scale: tl.tensor) -> tl.tens
 
 
 @gluon.jit
-def _scales(lane: Lane, stage: tl.tensor, START: gl.constexpr, COUNT: gl.constexpr, LAYOUT: gl.constexpr, PRESENT: gl.constexpr) -> tl.tensor:
+def _scales(
+    lane: Lane, stage: tl.tensor, START: gl.constexpr, COUNT: gl.constexpr, LAYOUT: gl.constexpr, PRESENT: gl.constexpr
+) -> tl.tensor:
     if not PRESENT:
         return gl.full((1,), 1, gl.float32, LAYOUT)
     else:
@@ -154,7 +156,14 @@ def multiply_scaled(
     LAYOUT: gl.constexpr = totals[0].type.layout
     for _ in range(work.first, work.last):
         mbarrier.wait(ring.full.index(stage), phase)
-        a_scale = _scales(ring.a, stage, ROLE * ROWS, ROWS, gl.SliceLayout(1, LAYOUT), product.a.quantize or product.a.step_scale is not None)[:, None]
+        a_scale = _scales(
+            ring.a,
+            stage,
+            ROLE * ROWS,
+            ROWS,
+            gl.SliceLayout(1, LAYOUT),
+            product.a.quantize or product.a.step_scale is not None,
+        )[:, None]
         sums = ()
         for i in gl.static_range(PARTS):
             zeros = _zeros(ROWS, product.parts[i].width, SWAP, 32)

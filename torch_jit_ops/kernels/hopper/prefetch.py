@@ -3,17 +3,15 @@
 import triton.language as tl
 
 from ..arguments import Part, Product, Schedule, Work
-from ..schedule import cells, row_cells, scale_cells, skip_batch
+from ..schedule import cells, skip_batch
 from ._gluon import gl, gluon
-
-_EACH_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
 def prefetch_weights(part: Part, schedule: Schedule, work: Work, bytes_per_row: tl.tensor) -> None:
     """Ask L2 for the start of the work's b, whose rows run along K."""
     SIZE: gl.constexpr = part.b.tiled.map.dtype.primitive_bitwidth // 8
-    inner, depth = gl.arange(0, 128, _EACH_THREAD), work.first * schedule.tile_k
+    inner, depth = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), work.first * schedule.tile_k
     rows = work.col + part.offset + inner
     size = min(bytes_per_row // SIZE, min(work.last * schedule.tile_k, schedule.k) - depth) * SIZE & -16
     at = skip_batch(part.b.matrix.data, part.b.matrix.batch_strides, work) + depth + rows * part.b.matrix.row_stride
@@ -28,25 +26,11 @@ def prefetch_weights(part: Part, schedule: Schedule, work: Work, bytes_per_row: 
 
 
 @gluon.jit
-def _touch(at: tl.tensor, INSTRUCTION: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(INSTRUCTION, "=r,l", [at.to(gl.int64)], gl.int32, False, 1)
-
-
-@gluon.jit
-def prefetch_epilogue(product: Product, schedule: Schedule, work: Work, row: tl.tensor, ROWS: gl.constexpr) -> None:
-    """Fetch what the epilogue reads while the main loop runs. Comes after `wait_for_previous`, as L1 is not coherent."""
-    NEAR: gl.constexpr = "prefetch.global.L1 [$1]; mov.u32 $0, 0;"
-    inner = gl.arange(0, 128, _EACH_THREAD)
-    cols = gl.minimum(work.col + inner * schedule.tile_n // 128, schedule.n - 1)
-    if product.a.final_scale is not None:
-        _touch(scale_cells(product.a.final_scale, work, row + inner % ROWS, schedule.m), NEAR)
-    for i in gl.static_range(2 if product.gated else 1):
-        if product.parts[i].b.final_scale is not None:
-            _touch(scale_cells(product.parts[i].b.final_scale, work, cols, schedule.n), NEAR)
-        if product.parts[i].bias is not None:
-            _touch(row_cells(product.parts[i].bias, work, cols), NEAR)
+def prefetch_residual(product: Product, schedule: Schedule, work: Work, row: tl.tensor, ROWS: gl.constexpr) -> None:
+    """Bring a role's share of the residual to L2 while the main loop runs."""
     if product.residual is not None:
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
         rows = gl.minimum(row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), schedule.m - 1)
         lines = gl.minimum(work.col + gl.arange(0, 8, gl.SliceLayout(0, LAYOUT)) * schedule.tile_n // 8, schedule.n - 1)
-        _touch(cells(product.residual, work, rows, lines), "prefetch.global.L2 [$1]; mov.u32 $0, 0;")
+        at = cells(product.residual, work, rows, lines).to(gl.int64)
+        gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [at], gl.int32, False, 1)

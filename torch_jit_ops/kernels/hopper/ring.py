@@ -75,7 +75,9 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
-def make_ring(product: Product, schedule: Schedule, STAGES: gl.constexpr, ROLES: gl.constexpr, CHUNK: gl.constexpr) -> Ring:
+def make_ring(
+    product: Product, schedule: Schedule, STAGES: gl.constexpr, ROLES: gl.constexpr, CHUNK: gl.constexpr
+) -> Ring:
     raw = buffers_for(product.a.tiled, STAGES)
     full, empty = _barriers(STAGES, 2 if product.a.quantize else 1), _barriers(STAGES, ROLES)
     tiles, arrived = raw, full

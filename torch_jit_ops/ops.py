@@ -1,0 +1,144 @@
+"""The ops of `torch.ops.dgjit` as typed, documented functions."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from . import registrations  # noqa: F401  Defines the ops.
+
+GatedActivation = Literal["swiglu", "geglu", "geglu_tanh"]
+Activation = Literal["relu", "relu2", "gelu", "gelu_tanh", "silu", GatedActivation]
+
+_ops = torch.ops.dgjit
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Return `activation(a @ b + bias) + residual`, accumulated in fp32 (fp64 for fp64) and rounded once.
+
+    `a @ b` follows `torch.matmul`: vectors, batches, broadcasting, any strides and empty dimensions.
+    A linear layer is `gemm(x, weight.t(), bias)`. fp32 follows PyTorch's matmul precision setting.
+
+    Args:
+        a: `[..., M, K]` in bf16, fp16, fp32 or fp64.
+        b: `[..., K, N]` in the same dtype.
+        bias: `[N]`, which may be fp32.
+        residual: Broadcasts to the result, and may be fp32.
+        activation: A gated one takes the first N/2 columns for the gate, and gives N/2 columns.
+        out_dtype: By default the promotion of `a`'s and `residual`'s dtypes.
+    """
+    return _ops.gemm.default(a, b, bias, residual, activation=activation, out_dtype=out_dtype)
+
+
+def gemm_out(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+) -> None:
+    """Write `gemm`'s result into `out`, which may be a strided view. There is no gradient.
+
+    `residual` may be `out` itself, which accumulates. Any other input that overlaps `out` is copied first.
+    """
+    _ops.gemm_out.default(out, a, b, bias, residual, activation=activation)
+
+
+def gated_linear(
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor,
+    gate_scale: Tensor | None = None,
+    up_scale: Tensor | None = None,
+    *,
+    activation: GatedActivation = "swiglu",
+) -> Tensor:
+    """Return `f(x @ w_gate.T) * (x @ w_up.T)` for `x [..., K]` and two weights `[N, K]`, in one product.
+
+    `f` is SiLU for "swiglu" and GELU for the others. FP8 weights come with their scales, and then
+    `x` is quantised as in `fp8_linear`.
+    """
+    return _ops.gated_linear.default(x, w_gate, w_up, gate_scale, up_scale, activation=activation)
+
+
+def quantize(
+    x: Tensor, block: Sequence[int], *, dtype: torch.dtype | None = None, power_of_two: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Return FP8 data and fp32 scales with `x ≈ data * scale`, laid out as `scaled_gemm` reads them fastest.
+
+    A block's scale is its largest magnitude over the format's largest value, and at least 2^-126.
+    A block of zeros stays zero, and one with a NaN or an infinity dequantises to NaN.
+    The results are constants to autograd.
+
+    Args:
+        x: bf16, fp16 or fp32. A vector counts as one row.
+        block: `(rows, cols)` over the last two dimensions, each 1, 128, or -1 for the whole extent.
+        dtype: `torch.float8_e4m3fn`, the default, or `torch.float8_e5m2`.
+        power_of_two: Round each scale up to a power of two before it is used.
+    """
+    return _ops.quantize.default(x, block, dtype=dtype, power_of_two=power_of_two)
+
+
+def scaled_gemm(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`gemm` of FP8 operands whose real values are `data * scale`. The result is bf16 by default.
+
+    A scale is laid out like its operand, and its shape gives the block: along K it has size 1 or
+    `ceil(K / 128)`, and along M or N it may also have the extent itself. A 0-d scale covers the tensor.
+    A checkpoint's weight `[N, K]` goes in as `weight.t()` with `scale.t()`. Only `bias` and `residual`
+    have gradients.
+    """
+    return _ops.scaled_gemm.default(a, b, a_scale, b_scale, bias, residual, activation=activation, out_dtype=out_dtype)
+
+
+def scaled_gemm_out(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+) -> None:
+    """Write `scaled_gemm`'s result into `out`, by the rules of `gemm_out`."""
+    _ops.scaled_gemm_out.default(out, a, b, a_scale, b_scale, bias, residual, activation=activation)
+
+
+def fp8_linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+) -> Tensor:
+    """Return `activation(x @ weight.T + bias) + residual` in `x`'s dtype, with the product in FP8.
+
+    The 16-bit `x [..., K]` is quantised in 1x128 blocks. An FP8 `weight [N, K]` comes with its scale and
+    is a constant, while `x` still gets its gradient. A 16- or 32-bit weight takes no scale and is
+    quantised in 128x128 blocks; then both gradients are FP8 products too, and `x` is saved in FP8.
+    """
+    return _ops.fp8_linear.default(x, weight, weight_scale, bias, residual, activation=activation)
