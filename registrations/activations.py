@@ -52,11 +52,16 @@ def halves(x: Tensor) -> tuple[Tensor, Tensor]:
     return x[..., :half], x[..., half:]
 
 
-def activate(x: Tensor, name: str | None) -> Tensor:
+def activate(x: Tensor, name: str) -> Tensor:
+    """For references. PyTorch's own GELUs cancel in the negative tail, where the kernels' do not."""
     if name in GATED:
         gate, up = halves(x)
-        return POINTWISE[GATED[name]].apply(gate) * up
-    return POINTWISE[name].apply(x) if name else x
+        return activate(gate, GATED[name]) * up
+    if name == "gelu":
+        return x * torch.special.erfc(x * -(0.5**0.5)) / 2
+    if name == "gelu_tanh":
+        return x * torch.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    return POINTWISE[name].apply(x)
 
 
 def pull_back(grad: Tensor, x: Tensor, name: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 # Least-squares fits of the normal tail at Chebyshev nodes in 0 <= x <= 14, highest power first.
 # tail = 2^P(x), within 1e-4 of its value where fp16 can hold it and 5e-4 beyond.
@@ -51,7 +52,7 @@ def _relu(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _gelu(x: tl.tensor, RESULT: tl.constexpr) -> tl.tensor:
     if x.dtype == tl.float64:
-        result = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
+        result = 0.5 * x * libdevice.erfc(x * -0.7071067811865476)
     else:
         size = tl.minimum(tl.abs(x), 14)
         if tl.float32 == RESULT:

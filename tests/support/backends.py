@@ -1,0 +1,70 @@
+"""The ways an op can run. Tests that take the `backend` fixture run on each one that this machine has."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import torch
+
+import torch_jit_ops
+from torch_jit_ops import registrations
+from torch_jit_ops.planning import choice
+from torch_jit_ops.runtime import JitOp
+
+from . import interpreter
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
+ON_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs an H100 or H200")
+
+OPS = [
+    op for name in registrations.__all__ for op in vars(getattr(registrations, name)).values() if isinstance(op, JitOp)
+]
+
+
+def _interpret(op, *args, **kwargs):
+    result, args = (None, args) if op.signature.mutated else (args[0], args[1:])
+    interpreter.run(op, op.signature.join(args, kwargs), result)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """ "tuned" and "portable" are the GPU's kernels, "interpreter" the portable ones, and "reference" plain PyTorch."""
+
+    name: str
+
+    @property
+    def device(self):
+        return "cuda" if self.name in ("tuned", "portable") else "cpu"
+
+    @contextlib.contextmanager
+    def active(self):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch_jit_ops.options(portable=self.name == "portable"))
+            for op in OPS if self.name == "interpreter" else ():
+                stack.enter_context(mock.patch.object(op, "reference", functools.partial(_interpret, op)))
+            yield self
+
+
+BACKENDS = [Backend(name) for name in (("tuned", "portable") if HAS_GPU else ("interpreter", "reference"))]
+
+
+def forget_plans():
+    for op in OPS:
+        op._cache.plans.clear()
+
+
+@contextlib.contextmanager
+def forced(chosen):
+    """Plan every product with this `Choice`."""
+    forget_plans()
+    try:
+        with mock.patch.object(choice, "choose", lambda *_: chosen):
+            yield
+    finally:
+        forget_plans()
