@@ -64,7 +64,7 @@ def forced(chosen):
     """Plan every product with this `Choice`."""
     forget_plans()
     try:
-        with mock.patch.object(choice, "choose", lambda *_: chosen):
+        with mock.patch.object(choice, "choose", return_value=chosen):
             yield
     finally:
         forget_plans()

@@ -50,12 +50,12 @@ def _relu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gelu(x: tl.tensor, RESULT: tl.constexpr) -> tl.tensor:
+def _gelu(x: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
     if x.dtype == tl.float64:
         result = 0.5 * x * libdevice.erfc(x * -0.7071067811865476)
     else:
         size = tl.minimum(tl.abs(x), 14)
-        if tl.float32 == RESULT:
+        if FINE:
             t = 1 / (1 + 0.3125 * size)
             tail = t * tl.exp2(_polynomial(t, _FINE) - 0.7213475204444817 * size * size)
         else:
@@ -70,14 +70,14 @@ def _times_sigmoid(x: tl.tensor, logit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate(x: tl.tensor, NAME: tl.constexpr, RESULT: tl.constexpr) -> tl.tensor:
-    """Apply the activation `NAME`, accurately enough for a result of type `RESULT`."""
+def activate(x: tl.tensor, NAME: tl.constexpr, FINE: tl.constexpr) -> tl.tensor:
+    """Apply the activation `NAME`. Unless `FINE`, it may be only as accurate as a 16-bit result."""
     if NAME == "relu" or NAME == "relu2":
         x = _relu(x)
     if NAME == "relu2":
         x *= x
     if NAME == "gelu":
-        x = _gelu(x, RESULT)
+        x = _gelu(x, FINE)
     if NAME == "gelu_tanh":
         x = _times_sigmoid(x, x * (1.5957691216057308 + 0.07135481627260025 * x * x))
     if NAME == "silu":

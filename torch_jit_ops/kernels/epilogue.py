@@ -52,7 +52,8 @@ def preactivation(
 
 @triton.jit
 def finish(value: tl.tensor, up: tl.tensor, residual: tl.tensor, product: Product) -> tl.tensor:
-    value = activate(value, product.activation, product.out.dtype)
+    # A residual may cancel the activation, which would lay its error bare.
+    value = activate(value, product.activation, product.out.dtype == tl.float32 or product.residual is not None)
     if product.gated:
         value *= up
     if product.residual is not None:

@@ -28,7 +28,7 @@ def _divide(x: tl.tensor, divisor: tl.tensor, inverse: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_for(largest: tl.tensor, FORMAT: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
     """The scale of a block whose greatest `magnitude` is `largest`."""
-    LIMIT: tl.constexpr = 448.0 if tl.float8e4nv == FORMAT else 57344.0
+    LIMIT: tl.constexpr = 448.0 if FORMAT == tl.float8e4nv else 57344.0
     amax = largest.to(tl.float32, bitcast=True)
     scale = tl.maximum(_divide(amax, LIMIT, 1 / LIMIT), _LEAST_NORMAL)
     if POWER_OF_TWO:
