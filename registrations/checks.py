@@ -80,9 +80,9 @@ def matmul_shape(a: Tensor, b: Tensor) -> tuple[tuple[int, ...], int]:
     return (*[y if surely(x == 1) else x for x, y in zip(left, right, strict=True)], *a.shape[-2:-1]), cols
 
 
-def check_out(out: Tensor, shape: Sequence[int], allowed: Sequence[torch.dtype]) -> None:
-    check_dtype("out", out.dtype, allowed)
-    check_shape("out", out, shape)
+def check_out(out: Tensor, shape: Sequence[int], allowed: Sequence[torch.dtype], name: str = "out") -> None:
+    check_dtype(name, out.dtype, allowed)
+    check_shape(name, out, shape)
     if surely(out.numel() == 0):
         return
     # Each stride has to clear all that the dimensions with smaller strides reach.
@@ -91,5 +91,5 @@ def check_out(out: Tensor, shape: Sequence[int], allowed: Sequence[torch.dtype])
         reach = sum(other * (size - 1) for j, (other, size) in enumerate(dims) if j != i and surely(other <= stride))
         if surely(stride <= reach):
             raise ValueError(
-                f"out has shape {list(out.shape)} and strides {list(out.stride())}; expected no overlap with itself"
+                f"{name} has shape {list(out.shape)} and strides {list(out.stride())}; expected no overlap with itself"
             )

@@ -142,3 +142,123 @@ def fp8_linear(
     quantised in 128x128 blocks; then both gradients are FP8 products too, and `x` is saved in FP8.
     """
     return _ops.fp8_linear.default(x, weight, weight_scale, bias, residual, activation=activation)
+
+
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """A product for each of up to 4,096 groups, whose cumulative ends `offsets [G]` stay on the device.
+
+    `a [M, K]` with `b [G, K, N]` groups the rows and gives `[M, N]`; rows past the last offset are zero,
+    plus `residual`. With `b [K, N]` it groups K and gives `[G, M, N]`, where an empty group's product is
+    zero and scale blocks count from column 0. Groups have any size. Each offset is clamped between the
+    one before it and the extent. `bias` is `[G, N]`, and the rest is as in `gemm` and `scaled_gemm`.
+    Beside an FP8 `b [G, K, N]`, a 16-bit `a` is quantised as in `fp8_linear` and gets its gradient.
+    """
+    return _ops.grouped_gemm.default(
+        a, b, offsets, a_scale, b_scale, bias, residual, activation=activation, out_dtype=out_dtype
+    )
+
+
+def grouped_gemm_out(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+) -> None:
+    """Write `grouped_gemm`'s result into `out`, by the rules of `gemm_out`."""
+    _ops.grouped_gemm_out.default(out, a, b, offsets, a_scale, b_scale, bias, residual, activation=activation)
+
+
+def masked_gemm_out(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    counts: Tensor,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_scale: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+    expected_rows: int | None = None,
+) -> None:
+    """Write `activation(a[g] @ b[g] + bias[g])` to the first `counts[g]` rows of `out[g]`, and nothing else.
+
+    `a` is `[G, capacity, K]` and `b` is `[G, K, N]`. `counts` stays on the device and is clamped to the
+    capacity. An FP8 `out` is quantised in 1x128 blocks, whose fp32 scales go to `out_scale`, ready for
+    the next product. `expected_rows`, the likely count, only affects speed.
+    """
+    _ops.masked_gemm_out.default(
+        out, a, b, counts, a_scale, b_scale, bias, out_scale, activation=activation, expected_rows=expected_rows
+    )
+
+
+def moe(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    *,
+    activation: Activation = "swiglu",
+    interleaved: bool = False,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    limit: float | None = None,
+    limit_after: bool = False,
+) -> Tensor:
+    """An expert layer: token t gets the sum over j of `expert_weights[t, j]` times expert `expert_ids[t, j]`'s MLP.
+
+    An id outside `[0, E)` adds nothing. FP8 weights come with their scales, and then both products'
+    inputs are quantised in 1x128 blocks. gpt-oss is `interleaved=True, alpha=1.702, up_offset=1, limit=7`.
+
+    Args:
+        x: `[T, H]`.
+        expert_ids: Integers `[T, top_k]`.
+        expert_weights: `[T, top_k]`, which may be fp32.
+        w_up: `[E, 2I, H]` with the gate first, or `[E, 2, I, H]`; `[E, I, H]` when not gated.
+        w_down: `[E, H, I]`.
+        up_bias: Shaped like `w_up` without its last dimension, as `down_bias` is like `w_down`.
+        interleaved: Rows of `w_up` alternate between gate and up.
+        alpha: For "swiglu", the gate g becomes `g * sigmoid(alpha * g)`.
+        up_offset: Added to the up half before it multiplies the gate.
+        limit: The up half is clamped to `[-limit, limit]`, and the gate to at most `limit`:
+            before its activation or, with `limit_after`, after it.
+    """
+    return _ops.moe.default(
+        x,
+        expert_ids,
+        expert_weights,
+        w_up,
+        w_down,
+        up_scale,
+        down_scale,
+        up_bias,
+        down_bias,
+        activation=activation,
+        interleaved=interleaved,
+        alpha=alpha,
+        up_offset=up_offset,
+        limit=limit,
+        limit_after=limit_after,
+    )

@@ -17,6 +17,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
+from torch_jit_ops.kernels import groups, portable, quantize, routing, split
 from torch_jit_ops.runtime import Counters, Target, _triton
 
 TARGET = Target.named("sm_89")  # The oldest with FP8, and without dependent launches, which are assembly.
@@ -88,6 +89,8 @@ def _like_a_gpu(spans):
     scope.set_attr(core.tensor, "__index__", lambda self: int(self.handle.data.item()))
     scope.set_attr(core.constexpr, "__len__", lambda self: len(self.value))
     scope.set_attr(libdevice, "erfc", _erfc)
+    for module in (groups, portable, quantize, routing, split):
+        scope.set_attr(module, "range", _range)
     try:
         with mended, calls, np.errstate(all="ignore"):
             yield
@@ -102,6 +105,11 @@ def _rewritten(function):
 
 def _scalar(value, dtype, numpy_type):
     return tl.tensor(TensorHandle(np.array([value], numpy_type), dtype), dtype)
+
+
+def _range(*bounds):
+    """A loop's counter is a tensor on a GPU."""
+    return (_scalar(i, tl.int32, np.int32) for i in range(*bounds))
 
 
 def _argument(described, numbers, addresses):

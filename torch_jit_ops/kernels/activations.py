@@ -70,7 +70,7 @@ def _times_sigmoid(x: tl.tensor, logit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate(x: tl.tensor, NAME: tl.constexpr, FINE: tl.constexpr) -> tl.tensor:
+def activate(x: tl.tensor, NAME: tl.constexpr, FINE: tl.constexpr, ALPHA: tl.constexpr = 1) -> tl.tensor:
     """Apply the activation `NAME`. Unless `FINE`, it may be only as accurate as a 16-bit result."""
     if NAME == "relu" or NAME == "relu2":
         x = _relu(x)
@@ -81,5 +81,24 @@ def activate(x: tl.tensor, NAME: tl.constexpr, FINE: tl.constexpr) -> tl.tensor:
     if NAME == "gelu_tanh":
         x = _times_sigmoid(x, x * (1.5957691216057308 + 0.07135481627260025 * x * x))
     if NAME == "silu":
-        x = _times_sigmoid(x, x)
+        x = _times_sigmoid(x, x * ALPHA)
     return x
+
+
+@triton.jit
+def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    return tl.minimum(x, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, NAME: tl.constexpr, FINE: tl.constexpr, GATE: tl.constexpr) -> tl.tensor:
+    if GATE.limit is not None:
+        up = tl.maximum(_at_most(up, GATE.limit), -GATE.limit, propagate_nan=tl.PropagateNan.ALL)
+        if not GATE.limit_after:
+            gate = _at_most(gate, GATE.limit)
+    gate = activate(gate, NAME, FINE, GATE.alpha)
+    if GATE.limit is not None and GATE.limit_after:
+        gate = _at_most(gate, GATE.limit)
+    if GATE.up_offset != 0:
+        up += GATE.up_offset
+    return gate * up

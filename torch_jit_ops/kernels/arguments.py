@@ -27,6 +27,7 @@ class Tiled(NamedTuple):
     map: Any
     batch_strides: Any
     transposed: Any  # The map's last dimension runs along the rows.
+    windowed: Any  # The map is a sliding window of rows, so that a copy can stop anywhere: see `coordinates`.
 
 
 class Scale(NamedTuple):
@@ -48,7 +49,8 @@ class Operand(NamedTuple):
 class Output(NamedTuple):
     matrix: Matrix | None
     tiled: Tiled | None
-    dtype: Any
+    scale: Matrix | None  # The result is quantised in 1x128 blocks, whose scales go here.
+    dtype: Any  # What the result is rounded to, before any quantising.
 
 
 class Part(NamedTuple):
@@ -61,6 +63,19 @@ class Part(NamedTuple):
     width: Any
 
 
+@dataclass(frozen=True)
+class Gate:
+    """f(gate) * (up + `up_offset`), where f's sigmoid, if it is SiLU, takes `alpha` times the gate.
+
+    With a `limit`, up stays within it, and the gate below it: before f or, with `limit_after`, after f.
+    """
+
+    alpha: float = 1.0
+    up_offset: float = 0.0
+    limit: float | None = None
+    limit_after: bool = False
+
+
 class Product(NamedTuple):
     """out = activation(a @ b.T + bias) + residual, or activation(gate) * up + residual."""
 
@@ -69,7 +84,7 @@ class Product(NamedTuple):
     residual: Matrix | None
     out: Output
     activation: Any
-    gated: Any
+    gate: Any  # None, or how a gated product joins its halves.
     saves: Any
 
 
@@ -89,10 +104,13 @@ class Schedule(NamedTuple):
     k: Any
     batch: Any
     band: Any
+    split: Split | None
+    row_tiles: Any  # For groups of rows, the table that `groups` makes. The group is the only batch dimension.
+    k_bounds: Any  # For groups along K, where each one starts and ends.
+    starts_anywhere: Any  # A group's steps count from its own start, and not from column 0.
     tile_m: Any
     tile_n: Any
     tile_k: Any
-    split: Split | None = None
 
 
 class Form(NamedTuple):
@@ -121,6 +139,27 @@ class Work(NamedTuple):
     first: Any
     last: Any
     piece: Any  # Its number in the schedule.
+    row_end: Any  # Rows from here on are not its own.
+    k_origin: Any  # Where step 0 starts.
+    k_start: Any  # Only this much of K counts.
+    k_end: Any
+
+
+class Bounds(NamedTuple):
+    """`count` group ends, or group sizes unless `cumulative`, which are to be clamped to `extent`."""
+
+    data: Any
+    stride: Any
+    count: Any
+    extent: Any
+    cumulative: Any
+
+
+class Table(NamedTuple):
+    """Receives the row tiles of the groups, `tile_m` rows each, or their bounds where that is None."""
+
+    data: Any
+    tile_m: Any
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,9 +5,9 @@ import triton.language as tl
 
 from . import overlap
 from .arguments import Operand, Product, Schedule, Work
-from .epilogue import finish, load_bias, load_residual, load_scale, preactivation, store
-from .quantize import quantize_rows
-from .schedule import cells, locate, scale_cells
+from .epilogue import finish, load_bias, load_residual, load_scale, preactivation, quantize_result, store
+from .fp8 import quantize_rows
+from .schedule import cells, locate, scale_cells, work_count
 from .split import merge
 
 
@@ -15,9 +15,14 @@ from .split import merge
 def _load(
     operand: Operand, schedule: Schedule, work: Work, rows: tl.tensor, extent: tl.tensor, step: tl.tensor
 ) -> tl.tensor:
-    depth, start = tl.arange(0, schedule.tile_k), step * schedule.tile_k
-    at = cells(operand.matrix, work, rows, depth) + start * operand.matrix.col_stride
-    return tl.load(at, mask=(rows < extent)[:, None] & (depth < schedule.k - start)[None, :], other=0.0)
+    depth, start = tl.arange(0, schedule.tile_k), work.k_origin + step * schedule.tile_k
+    at, counts = (
+        cells(operand.matrix, work, rows, depth) + start * operand.matrix.col_stride,
+        depth < work.k_end - start,
+    )
+    if schedule.k_bounds is not None:
+        counts &= depth >= work.k_start - start
+    return tl.load(at, mask=(rows < extent)[:, None] & counts[None, :], other=0.0)
 
 
 @triton.jit
@@ -47,11 +52,11 @@ def _totals(product: Product, schedule: Schedule, work: Work, SWAP: tl.constexpr
     zeros = tl.zeros((schedule.tile_m, schedule.tile_n), SUM)
     totals = [zeros.T if SWAP else zeros for _ in product.parts]
     for step in range(work.first, work.last):
-        a = _load(product.a, schedule, work, rows, schedule.m, step)
+        a = _load(product.a, schedule, work, rows, work.row_end, step)
         if product.a.quantize:
             a, a_scale = quantize_rows(a)
         else:
-            a_scale = _step_scale(product.a, work, rows, schedule.m, step)
+            a_scale = _step_scale(product.a, work, rows, work.row_end, step)
         sums = ()
         for i in tl.static_range(len(totals)):
             b = _load(product.parts[i].b, schedule, work, cols, schedule.n, step)
@@ -67,15 +72,18 @@ def _totals(product: Product, schedule: Schedule, work: Work, SWAP: tl.constexpr
 @triton.jit
 def _write(totals: tl.tuple, product: Product, schedule: Schedule, work: Work) -> None:
     rows, cols = work.row + tl.arange(0, schedule.tile_m), work.col + tl.arange(0, schedule.tile_n)
-    a_scale, values = load_scale(product.a, work, rows, schedule.m), ()
+    a_scale, values = load_scale(product.a, work, rows, work.row_end), ()
     for i in tl.static_range(len(totals)):
         b_scale = load_scale(product.parts[i].b, work, cols, schedule.n)
         bias = load_bias(product.parts[i], schedule, work, cols)
-        values += (preactivation(totals[i], a_scale, b_scale, bias, product.a, product.parts[i]),)
+        values += (preactivation(totals[i], a_scale, b_scale, bias, product.a, product.parts[i], schedule, work),)
         if product.saves:
             store(values[i], product.parts[i].saved.matrix, schedule, work, rows, cols)
     residual = load_residual(product, schedule, work, rows, cols)
     result = finish(values[0], values[len(values) - 1], residual, product)
+    if product.out.scale is not None:
+        FORMAT: tl.constexpr = product.out.matrix.data.dtype.element_ty
+        result = quantize_result((result,), product.out, schedule, work, rows, cols, work.col, FORMAT)[0]
     store(result, product.out.matrix, schedule, work, rows, cols)
 
 
@@ -88,8 +96,11 @@ def portable_gemm(
     THREADS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    work = locate(schedule, tl.program_id(0))
     overlap.wait_for_previous(DEPENDENT)
+    if schedule.row_tiles is not None:  # noqa: SIM102  The grid allows for the most tiles that the groups can have.
+        if tl.program_id(0) >= work_count(schedule):
+            return
+    work = locate(schedule, tl.program_id(0))
     totals = _totals(product, schedule, work, SWAP, PRECISION)
     overlap.let_next_start(DEPENDENT)
     if schedule.split is None:
@@ -97,6 +108,6 @@ def portable_gemm(
     else:
         rows = tl.arange(0, schedule.tile_m)[:, None]
         offsets = rows * schedule.tile_n + tl.arange(0, schedule.tile_n)[None, :]
-        totals, complete = merge(totals, offsets, work.row + rows < schedule.m, schedule.split, work, 0, 1, THREADS)
+        totals, complete = merge(totals, offsets, work.row + rows < work.row_end, schedule.split, work, 0, 1, THREADS)
         if complete:
             _write(totals, product, schedule, work)

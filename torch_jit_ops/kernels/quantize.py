@@ -1,4 +1,4 @@
-"""Quantising to FP8: scale = amax / the format's largest value, and data = x / scale, correctly rounded."""
+"""The kernels behind `quantize`."""
 
 import triton
 import triton.language as tl
@@ -6,46 +6,8 @@ import triton.language as tl
 from . import overlap
 from .arguments import Form, Matrix, Schedule, Work
 from .epilogue import store
+from .fp8 import magnitude, scale_for, scaled_down
 from .schedule import cells, inside, locate, skip_batch
-
-_INFINITY = tl.constexpr(0x7F800000)
-_LEAST_NORMAL = tl.constexpr(2.0**-126)
-
-
-@triton.jit
-def magnitude(x: tl.tensor) -> tl.tensor:
-    """|x| as an integer of the same order in which NaN is largest, so that a maximum keeps it."""
-    return x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
-
-
-@triton.jit
-def _divide(x: tl.tensor, divisor: tl.tensor, inverse: tl.tensor) -> tl.tensor:
-    """One Newton step gives the product with the inverse the bits of a true division, without its branches."""
-    estimate = x * inverse
-    return tl.fma(tl.fma(estimate, divisor, x * -1), inverse * -1, estimate)
-
-
-@triton.jit
-def scale_for(largest: tl.tensor, FORMAT: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
-    """The scale of a block whose greatest `magnitude` is `largest`."""
-    LIMIT: tl.constexpr = 448.0 if FORMAT == tl.float8e4nv else 57344.0
-    amax = largest.to(tl.float32, bitcast=True)
-    scale = tl.maximum(_divide(amax, LIMIT, 1 / LIMIT), _LEAST_NORMAL)
-    if POWER_OF_TWO:
-        scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & _INFINITY).to(tl.float32, bitcast=True)
-    return tl.where(largest < _INFINITY, scale, amax)
-
-
-@triton.jit
-def scaled_down(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    return _divide(x.to(tl.float32), scale, 1 / scale).to(FORMAT)
-
-
-@triton.jit
-def quantize_rows(x: tl.tensor) -> tl.tuple:
-    """e4m3 data and a scale for each row of a tile that is 128 wide."""
-    scale = scale_for(tl.max(magnitude(x), axis=1), tl.float8e4nv, False)
-    return scaled_down(x, scale[:, None], tl.float8e4nv), scale
 
 
 @triton.jit
@@ -67,7 +29,7 @@ def _indices(start: tl.tensor, SIZE: tl.constexpr, JOINED: tl.constexpr) -> tl.t
 def _quantize_tile(x: tl.tensor, form: Form, schedule: Schedule, work: Work, POWER_OF_TWO: tl.constexpr) -> None:
     rows = _indices(work.row, schedule.tile_m, form.joins_rows)
     cols = _indices(work.col, schedule.tile_n, form.joins_cols)
-    at, present = cells(form.scale, work, rows, cols), inside(schedule, rows, cols)
+    at, present = cells(form.scale, work, rows, cols), inside(schedule, work, rows, cols)
     if form.data is None:
         tl.store(at, _largest(magnitude(x), form), mask=present)
     else:
@@ -90,7 +52,7 @@ def quantize_tiles(
     rows, cols = work.row + tl.arange(0, schedule.tile_m), work.col + tl.arange(0, schedule.tile_n)
     overlap.wait_for_previous(DEPENDENT)
     overlap.let_next_start(DEPENDENT)
-    x = tl.load(cells(source, work, rows, cols), mask=inside(schedule, rows, cols), other=0)
+    x = tl.load(cells(source, work, rows, cols), mask=inside(schedule, work, rows, cols), other=0)
     for i in tl.static_range(len([0 for _ in forms])):
         _quantize_tile(x, forms[i], schedule, work, POWER_OF_TWO)
 

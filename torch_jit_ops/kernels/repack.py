@@ -19,7 +19,7 @@ def repack(source: Matrix, target: Matrix, schedule: Schedule, E8M0: tl.constexp
     if source is None:
         values = tl.zeros((schedule.tile_m, schedule.tile_n), tl.float32)
     else:
-        values = tl.load(cells(source, work, rows, cols), mask=inside(schedule, rows, cols))
+        values = tl.load(cells(source, work, rows, cols), mask=inside(schedule, work, rows, cols))
     if E8M0:  # Both ends, 2^-127 and NaN, need the first bit of the fraction.
         ends = (values == 0) | (values == 255)
         values = ((values.to(tl.int32) << 23) | (ends.to(tl.int32) << 22)).to(tl.float32, bitcast=True)

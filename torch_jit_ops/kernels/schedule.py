@@ -14,9 +14,13 @@ def ceil_div(extent: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def work_count(schedule: Schedule) -> tl.tensor:
-    count = ceil_div(schedule.m, schedule.tile_m) * ceil_div(schedule.n, schedule.tile_n)
-    for dim in tl.static_range(len(schedule.batch)):
-        count *= schedule.batch[dim]
+    count = ceil_div(schedule.n, schedule.tile_n)
+    if schedule.row_tiles is not None:
+        count *= tl.load(schedule.row_tiles)
+    else:
+        count *= ceil_div(schedule.m, schedule.tile_m)
+        for dim in tl.static_range(len(schedule.batch)):
+            count *= schedule.batch[dim]
     if schedule.split is not None:
         count *= schedule.split.ways
     return count
@@ -29,6 +33,29 @@ def _divide(number: tl.tensor, divisor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _dense_band(schedule: Schedule, tile: tl.tensor) -> tl.tuple:
+    """A tile's batch entry, the first row of its band, the end of the rows, and its number within the band."""
+    tile_cols = ceil_div(schedule.n, schedule.tile_n)
+    batch = ()
+    if len(schedule.batch) > 0:
+        entry, tile = _divide(tile, ceil_div(schedule.m, schedule.tile_m) * tile_cols)
+        for dim in tl.static_range(len(schedule.batch) - 1, 0, -1):
+            entry, coordinate = _divide(entry, schedule.batch[dim])
+            batch = (coordinate,) + batch
+        batch = (entry,) + batch
+    band, tile = _divide(tile, schedule.band * tile_cols)
+    return batch, band * schedule.band * schedule.tile_m, schedule.m, tile
+
+
+@triton.jit
+def _grouped_band(schedule: Schedule, tile: tl.tensor) -> tl.tuple:
+    """The same for groups of rows. No band spans two groups, so the tiles of one weight run together."""
+    tile_cols = ceil_div(schedule.n, schedule.tile_n)
+    entry = schedule.row_tiles + 4 + 4 * _divide(tile, tile_cols)[0]
+    return (tl.load(entry),), tl.load(entry + 1), tl.load(entry + 2), tile - tl.load(entry + 3) * tile_cols
+
+
+@triton.jit
 def locate(schedule: Schedule, index: tl.tensor) -> Work:
     tile, first, last = index, index * 0, ceil_div(schedule.k, schedule.tile_k)
     if schedule.split is not None:
@@ -37,20 +64,32 @@ def locate(schedule: Schedule, index: tl.tensor) -> Work:
         first = way * length + min(way, longer)
         last = first + length + (way < longer).to(tl.int32)
 
-    tile_rows, tile_cols = ceil_div(schedule.m, schedule.tile_m), ceil_div(schedule.n, schedule.tile_n)
-    batch = ()
-    if len(schedule.batch) > 0:
-        entry, tile = _divide(tile, tile_rows * tile_cols)
-        for dim in tl.static_range(len(schedule.batch) - 1, 0, -1):
-            entry, coordinate = _divide(entry, schedule.batch[dim])
-            batch = (coordinate,) + batch
-        batch = (entry,) + batch
+    if schedule.row_tiles is None:
+        batch, top, row_end, tile = _dense_band(schedule, tile)
+    else:
+        batch, top, row_end, tile = _grouped_band(schedule, tile)
+    col, row = _divide(tile, min(ceil_div(row_end - top, schedule.tile_m), schedule.band))
 
-    band, tile = _divide(tile, schedule.band * tile_cols)
-    top = band * schedule.band
-    col, row = _divide(tile, min(tile_rows - top, schedule.band))
-    row, col = (top + row) * schedule.tile_m, col * schedule.tile_n
-    return Work(batch=batch, row=row, col=col, first=first, last=last, piece=index)
+    k_origin, k_start, k_end = index * 0, index * 0, schedule.k
+    if schedule.k_bounds is not None:  # An empty group takes one step too.
+        k_start, k_end = tl.load(schedule.k_bounds + 2 * batch[0]), tl.load(schedule.k_bounds + 2 * batch[0] + 1)
+        if schedule.starts_anywhere:
+            k_origin = k_start
+        else:
+            first = min(k_start // schedule.tile_k, max(last - 1, 0))
+        last = max(ceil_div(k_end - k_origin, schedule.tile_k), first + 1)
+    return Work(
+        batch=batch,
+        row=top + row * schedule.tile_m,
+        col=col * schedule.tile_n,
+        first=first,
+        last=last,
+        piece=index,
+        row_end=row_end,
+        k_origin=k_origin,
+        k_start=k_start,
+        k_end=k_end,
+    )
 
 
 @triton.jit
@@ -68,8 +107,8 @@ def cells(matrix: Matrix, work: Work, rows: tl.tensor, cols: tl.tensor) -> tl.te
 
 
 @triton.jit
-def inside(schedule: Schedule, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    return (rows < schedule.m)[:, None] & (cols < schedule.n)[None, :]
+def inside(schedule: Schedule, work: Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    return (rows < work.row_end)[:, None] & (cols < schedule.n)[None, :]
 
 
 @triton.jit

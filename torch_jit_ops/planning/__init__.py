@@ -22,7 +22,7 @@ def plan_product(problem: Problem) -> list[Launch]:
     if fp8 and problem.extents[2] == 0:  # The sums are zero, and the scales may be empty.
         branches = tuple(branch._replace(b=Factor(branch.b.values)) for branch in problem.branches)
         problem = problem._replace(a=Factor(problem.a.values), branches=branches)
-    elif problem.quantizes and not choice.quantizes_in_place(problem):
+    elif problem.quantizes and (problem.groups or not choice.quantizes_in_place(problem)):
         problem = problem._replace(a=quantized(problem.a.values, 1, launches))
     sms = min(out.target.sms, options.max_sms or out.target.sms)
     precision = "tf32" if problem.a.values.dtype == torch.float32 and fp32_matmul_precision() == "tf32" else "ieee"

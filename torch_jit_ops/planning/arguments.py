@@ -1,22 +1,30 @@
 """The arguments that both GEMM kernels take, from a problem and a choice."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 
 from ..kernels.arguments import Operand, Output, Part, Product, Scale, Schedule, Split, Tiled
+from ..kernels.groups import BAND
 from ..runtime import Constant, Counters, Int, Packed, TensorMap, TensorSpec
 from ..runtime.spec import ALIGNMENT
 from . import layouts
 from .problem import BLOCK, Branch, Factor, Problem
 from .tiles import Choice, Tile
 
-Block = tuple[int, int] | None  # What TMA stores at once, or None for stores through pointers.
-
-_BAND = Int(16)
-_NOT_SAVED = Output(None, None, None)
+_BAND = Int(BAND.value)
+_NOT_SAVED = Output(None, None, None, None)
 _RESULTS = {getattr(torch, name): Constant(getattr(tl, name)) for name in ("bfloat16", "float16", "float32", "float64")}
+
+
+class Block(NamedTuple):
+    """What TMA stores at once. Without one, results are stored through pointers."""
+
+    rows: int
+    cols: int
+    windowed: bool
 
 
 def step_depth(problem: Problem, tile: Tile) -> int:
@@ -26,28 +34,29 @@ def step_depth(problem: Problem, tile: Tile) -> int:
 
 
 def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule, int]:
-    """The schedule, and how many pieces of work it has. `pointers` says that operands are read through them."""
-    tile, ways = choice
+    """The schedule, and the most pieces of work that it has. `pointers` says that operands are read through them."""
+    (tile, ways), groups = choice, problem.groups
     m, n, k = problem.extents
     a, b, batch = problem.a.values, problem.branches[0].b.values, problem.out.shape[:-2]
     cols = tile.cols // len(problem.branches)
-    count = math.prod(batch) * -(-m // tile.rows) * -(-n // cols) * ways
-    split = None
+    row_tiles = k_bounds = split = anywhere = None
+    count = math.prod(batch) * -(-m // tile.rows)
+    if groups and groups.along_k:
+        # TMA starts anywhere only along outer dimensions, and scale blocks count from column 0.
+        k_bounds, turned = groups.table(None), layouts.is_transposed(a) and layouts.is_transposed(b)
+        anywhere = Constant(b.dtype.itemsize > 1 and (pointers or turned))
+    elif groups:
+        row_tiles, count, batch = groups.table(tile.rows), groups.most_tiles(tile.rows), ()
+    count *= -(-n // cols) * ways
     if ways > 1:
-        partials = a.new_empty(
-            (count * tile.rows * tile.cols,), torch.float64 if a.dtype.itemsize == 8 else torch.float32
-        )
-        split = Split(Int(ways), partials, Counters())
+        wide = torch.float64 if a.dtype.itemsize == 8 else torch.float32
+        split = Split(Int(ways), a.new_empty((count * tile.rows * tile.cols,), wide), Counters())
     # An extent's divisors only matter along memory, which keeps the number of tokens out of the binary.
     vector = ALIGNMENT // b.dtype.itemsize if pointers else 1
     a_turned = pointers and layouts.is_transposed(a)
-    sizes = (
-        Int(m, vector if a_turned else 1),
-        Int(n, 8),
-        Int(k, 1 if a_turned and layouts.is_transposed(b) else vector),
-    )
+    sizes = Int(m, vector if a_turned else 1), Int(n, 8), Int(k, 1 if a_turned and layouts.is_transposed(b) else vector)
     shape = Constant(tile.rows), Constant(cols), Constant(step_depth(problem, tile))
-    return Schedule(*sizes, tuple(map(Int, batch)), _BAND, *shape, split), count
+    return Schedule(*sizes, tuple(map(Int, batch)), _BAND, split, row_tiles, k_bounds, anywhere, *shape), count
 
 
 def operand(
@@ -58,18 +67,22 @@ def operand(
     return Operand(layouts.matrix(factor.values) if pointers else None, tiled, edge, step, final, Constant(quantize))
 
 
-def _output(spec: TensorSpec, block: Block) -> Output:
-    dtype = _RESULTS[spec.dtype]
-    return Output(None, layouts.tiled(spec, *block), dtype) if block else Output(layouts.matrix(spec), None, dtype)
+def _output(
+    spec: TensorSpec, block: Block | None, scale: TensorSpec | None = None, dtype: torch.dtype | None = None
+) -> Output:
+    rest = scale and layouts.any_strides(scale), _RESULTS[dtype if scale and dtype else spec.dtype]
+    if block is None:
+        return Output(layouts.matrix(spec), None, *rest)
+    return Output(None, (layouts.windowed if block.windowed else layouts.tiled)(spec, block.rows, block.cols), *rest)
 
 
-def part(branch: Branch, b: Operand, offset: int, width: int, block: Block = None) -> Part:
+def part(branch: Branch, b: Operand, offset: int, width: int, block: Block | None = None) -> Part:
     saved = _output(branch.saved, block) if branch.saved else _NOT_SAVED
     return Part(b, branch.bias and layouts.matrix(branch.bias), saved, Constant(offset), Constant(width))
 
 
-def product(problem: Problem, a: Operand, parts: tuple[Part, ...] | Packed, block: Block = None) -> Product:
+def product(problem: Problem, a: Operand, parts: tuple[Part, ...] | Packed, block: Block | None = None) -> Product:
     residual = problem.residual and layouts.matrix(problem.residual)
-    gated, saves = len(problem.branches) == 2, problem.branches[0].saved is not None
-    flags = Constant(problem.activation), Constant(gated), Constant(saves)
-    return Product(a, parts, residual, _output(problem.out, block), *flags)
+    gate, saves = Constant(problem.gate) if len(problem.branches) == 2 else None, problem.branches[0].saved is not None
+    out = _output(problem.out, block, problem.out_scale, problem.rounds_to)
+    return Product(a, parts, residual, out, Constant(problem.activation), gate, Constant(saves))

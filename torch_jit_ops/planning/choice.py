@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..runtime import Counters, Options
 from . import layouts, tiles
-from .problem import Problem
+from .problem import BLOCK, Problem
 from .tiles import Choice, Tile
 
 # Microseconds on an H100, fitted together with the tiles' own costs.
@@ -34,11 +34,11 @@ def estimate(tile: Tile, ways: int, m: int, n: int, depth: int, batch: int, size
 
 def runs_on_hopper(problem: Problem, options: Options) -> bool:
     """Whether the Gluon kernel applies. Small operands that TMA cannot read are not worth a copy."""
-    m, n, k = problem.extents
+    k = problem.extents[2]
     a, b = problem.a.values, problem.branches[0].b.values
     if a.target.arch != 90 or options.portable or a.dtype.itemsize > 2 or k == 0:
         return False
-    return options.batch_invariant or m * n * k > 2**24 or all(map(layouts.tma_reads, (a, b)))
+    return options.batch_invariant or problem.out.numel() * k > 2**24 or all(map(layouts.tma_reads, (a, b)))
 
 
 def quantizes_in_place(problem: Problem) -> bool:
@@ -54,19 +54,22 @@ class Kind(NamedTuple):
     quantizes: bool
     gated: bool
     scales_each_col: bool  # In every step, which takes the registers of the widest tiles.
+    quantizes_result: bool  # In blocks of 128 columns.
     rows: int  # The power of two that holds the problem's rows, or 128.
 
 
 @functools.cache
 def candidates(kind: Kind) -> tuple[Tile, ...]:
     """The tiles worth estimating."""
-    hopper, size, quantizes, gated, scales_each_col, rows = kind
+    hopper, size, quantizes, gated, scales_each_col, quantizes_result, rows = kind
     table: tuple[Tile, ...] = tiles.PORTABLE[size]
     if hopper:
         table = tiles.HOPPER_QUANTIZING if quantizes else tiles.HOPPER_8 if size == 1 else tiles.HOPPER_16
     if gated:  # Each half has to be a block that the tensor cores take.
         table = tuple(t for t in table if t.cols.bit_count() == 1 and t.cols >= (128 if t.swap and hopper else 32))
-    if scales_each_col:
+    if quantizes_result:
+        table = tiles.widened(table, BLOCK * (1 + gated), hopper)
+    elif scales_each_col:
         table = tuple(tile for tile in table if tile.cols < 256)
     snug = min([tile.rows for tile in table if tile.rows >= rows], default=max(tile.rows for tile in table))
     return tuple(tile for tile in table if tile.rows == snug or 64 == tile.rows < snug)
@@ -93,13 +96,17 @@ def _cheapest(kind: Kind, m: int, n: int, depth: int, batch: int, sms: int, may_
 def choose(problem: Problem, sms: int, options: Options) -> Choice:
     m, n, k = problem.extents
     size, branches = problem.branches[0].b.values.dtype.itemsize, len(problem.branches)
-    scales_each_col = size == 1 and any([b.stepped and b.block == 1 for b, _, _ in problem.branches])
+    scales_each_col = size == 1 and any([b.stepped and b.block < BLOCK for b, _, _ in problem.branches])
     hopper = runs_on_hopper(problem, options)
-    rows = min(1 << (m - 1).bit_length(), 128)
+    groups, batch, most_rows = problem.groups, math.prod(problem.out.shape[:-2]), m
+    if groups and groups.along_k:
+        k = math.ceil(groups.expected)
+    elif groups:  # Tall tiles cost small groups little, as memory bounds them, while short ones cost large groups much.
+        batch, most_rows = groups.likely_filled, min(math.ceil(3 * groups.expected), groups.largest)
+        m = math.ceil(groups.expected)
+    rows = min(1 << (most_rows - 1).bit_length(), 128)
     if hopper and size == 2 and layouts.is_transposed(problem.a.values):  # Shorter tiles would need a copy.
         rows = max(rows, 64)
-    kind = Kind(hopper, size, problem.quantizes, branches == 2, scales_each_col, rows)
+    kind = Kind(hopper, size, problem.quantizes, branches == 2, scales_each_col, problem.out_scale is not None, rows)
     m += -m % max(rows // 4, 1)  # Neighbouring sizes share an answer.
-    return _cheapest(
-        kind, m, n * branches, k * size, math.prod(problem.out.shape[:-2]), sms, not options.batch_invariant
-    )
+    return _cheapest(kind, m, n * branches, k * size, batch, sms, not (options.batch_invariant or groups))

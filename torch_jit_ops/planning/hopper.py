@@ -6,7 +6,7 @@ from ..kernels.arguments import Handover, HopperShape, Operand, Tiled
 from ..kernels.hopper.kernel import hopper_gemm
 from ..runtime import Int, Launch, Packed, TensorMap
 from . import arguments, layouts
-from .problem import Branch, Problem
+from .problem import BLOCK, Branch, Problem
 from .tiles import Choice, HopperTile
 
 _SHARED_BYTES = 227 * 1024
@@ -27,7 +27,7 @@ def _shape(
     tile: HopperTile, widths: tuple[int, ...], size: int, out_size: int, scales: int, quantizes: bool, shares_sm: bool
 ) -> HopperShape:
     """`scales` is 0 where the main loop copies none, 2 where b has one for each row, and 1 otherwise."""
-    chunk, staging = (widths[0], 0) if tile.swap else (min(128 // out_size, *widths), 2)
+    chunk, staging = (widths[0], 0) if tile.swap else (min(128 // max(out_size, 2), *widths), 2)
     if widths == (128,) == (tile.cols,) and tile.roles == 2 and out_size == 2:  # Measured: up to 10% faster.
         chunk, staging = 128, 1
     depth = 128 if size == 1 else tile.depth
@@ -38,14 +38,14 @@ def _shape(
     return HopperShape(tile.roles, tile.swap, chunk, stages, depth * tile.cols, scales > 0, staging)
 
 
-def _a(problem: Problem, tile: HopperTile, depth: int) -> Operand:
-    tiled, edge = layouts.tiled(problem.a.values, tile.rows, depth), None
-    if not tiled.transposed.value:
+def _a(problem: Problem, tile: HopperTile, depth: int, windowed: bool) -> Operand:
+    tiled, edge = (layouts.windowed if windowed else layouts.tiled)(problem.a.values, tile.rows, depth), None
+    if not (tiled.transposed.value or problem.has_row_groups):
         m = problem.out.shape[-2]
         whole, rest = divmod(m + -m % (tile.rows // 8), tile.rows)
         edge = TensorMap(tiled.map.tensor, tiled.map.block, rest)
         if not whole:
-            tiled = Tiled(TensorMap(edge.tensor, edge.block, 0), tiled.batch_strides, tiled.transposed)
+            tiled = Tiled(TensorMap(edge.tensor, edge.block, 0), *tiled[1:])
     return arguments.operand(problem.a, False, tiled, edge, problem.quantizes)
 
 
@@ -58,12 +58,19 @@ def _handover(split: bool, fp8: bool, cols: int) -> Packed:
 
 @functools.lru_cache(maxsize=256)  # A weight comes again with each new batch size.
 def _parts(
-    branches: tuple[Branch, ...], widths: tuple[int, ...], depth: int, pointers: bool, block: arguments.Block
+    branches: tuple[Branch, ...],
+    widths: tuple[int, ...],
+    depth: int,
+    pointers: bool,
+    windowed: bool,
+    block: arguments.Block | None,
 ) -> Packed:
     parts = []
     for branch in branches:
         for i, width in enumerate(widths):
-            b = arguments.operand(branch.b, pointers, layouts.tiled(branch.b.values, width, depth))
+            b = arguments.operand(
+                branch.b, pointers, (layouts.windowed if windowed else layouts.tiled)(branch.b.values, width, depth)
+            )
             parts.append(arguments.part(branch, b, sum(widths[:i]), width, block))
     return Packed(tuple(parts))
 
@@ -72,16 +79,18 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Laun
     out, branches, depth = problem.out, problem.branches, arguments.step_depth(problem, tile)
     size, quantizes = branches[0].b.values.dtype.itemsize, problem.quantizes
     widths = _widths(tile.cols, len(branches) == 2, size == 1)
-    scales = size == 1 and max([problem.a.stepped, *[b.stepped * (1 + (b.block == 1)) for b, _, _ in branches]])
+    scales = size == 1 and max([problem.a.stepped, *[b.stepped * (1 + (b.block < BLOCK)) for b, _, _ in branches]])
     schedule, count = arguments.schedule(problem, choice, pointers=False)
-    shares_sm = tile.shares_sm and count <= sms  # Or some SMs get two blocks of this launch, and others none.
+    # With more work than SMs, some would get two blocks of this launch, and others none.
+    shares_sm = tile.shares_sm and count <= sms and not problem.groups
     shape = _shape(tile, widths, size, out.dtype.itemsize, scales, quantizes, shares_sm)
     by_tma = shape.staging and layouts.tma_writes(out) and all([layouts.tma_writes(x) for _, _, x in branches if x])
-    block = (tile.rows // shape.roles, shape.chunk) if by_tma else None
+    block = arguments.Block(tile.rows // shape.roles, shape.chunk, problem.has_row_groups) if by_tma else None
     prefetches = shares_sm and not any([layouts.is_transposed(b.values) for b, _, _ in branches])
 
+    windowed = schedule.k_bounds is not None and schedule.starts_anywhere.value
     product = arguments.product(
-        problem, _a(problem, tile, depth), _parts(branches, widths, depth, prefetches, block), block
+        problem, _a(problem, tile, depth, windowed), _parts(branches, widths, depth, prefetches, windowed, block), block
     )
     handover = _handover(choice.ways > 1, size == 1, tile.cols) if prefetches else None
     registers = 80 if quantizes else 128 if shares_sm else 168  # On average over the warps.

@@ -10,14 +10,14 @@ from .tiles import Choice, HopperTile, PortableTile
 
 
 def _readable(factor: Factor, by_tma: bool, launches: list[Launch], along_k: bool = False) -> Factor:
-    values, scale = factor
+    values, scale, _ = factor
     transposed = layouts.is_transposed(values)
     along_k = along_k or values.dtype.itemsize == 1  # Tensor cores read FP8 along K only.
     if (along_k and transposed) or (by_tma and not layouts.tma_reads(values)):
         values = aligned_copy(values.mT, launches).mT if transposed and not along_k else aligned_copy(values, launches)
     if scale is not None and scale.dtype != torch.float32:
         scale = aligned_copy(scale, launches, torch.float32)
-    return Factor(values, scale)
+    return Factor(values, scale, factor.shared_by)
 
 
 def launches_for(problem: Problem, choice: Choice, sms: int, precision: str) -> list[Launch]:

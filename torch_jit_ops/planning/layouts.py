@@ -9,7 +9,7 @@ from ..runtime import Constant, Int, TensorMap, TensorSpec
 from ..runtime.spec import ALIGNMENT
 from .problem import MAX_EXTENT
 
-_ONE = Constant(1)
+_ONE, _TRUE, _FALSE = Constant(1), Constant(True), Constant(False)
 _MAX_STRIDE_BYTES = 2**40
 
 
@@ -85,4 +85,16 @@ def tiled(spec: TensorSpec, rows: int, cols: int) -> Tiled:
     shape, strides, steps, transposed = view
     block = (cols, rows) if transposed.value else (rows, cols)
     seen = TensorSpec(spec.memory, shape, strides, spec.dtype, spec.offset)
-    return Tiled(TensorMap(seen, (1, *block) if steps else block), steps, transposed)
+    return Tiled(TensorMap(seen, (1, *block) if steps else block), steps, transposed, _FALSE)
+
+
+def windowed(spec: TensorSpec, rows: int, cols: int) -> Tiled:
+    """Like `tiled`, but window i of the map holds the block's worth of rows in memory before row i.
+
+    The first windows start before the tensor does. No kernel uses that part of them.
+    """
+    (seen, block, _), steps, transposed, _ = tiled(spec, rows, cols)
+    rows = block[-2]
+    (*batch, height, width), (*batch_strides, stride, _) = seen.shape, seen.strides
+    windows = seen.as_strided((*batch, height + 1, rows, width), (*batch_strides, stride, stride, 1), -rows * stride)
+    return Tiled(TensorMap(windows, (1, *block)), steps, transposed, _TRUE)

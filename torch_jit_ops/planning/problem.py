@@ -2,10 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+import torch
+
+from ..kernels.arguments import Gate
 from ..runtime import TensorSpec
 
+if TYPE_CHECKING:
+    from .groups import Groups
+
+PLAIN_GATE = Gate()
 BLOCK = 128  # The extent of a scale block.
 MAX_EXTENT = 2**31 - 1
 
@@ -15,11 +22,12 @@ class Factor(NamedTuple):
 
     values: TensorSpec
     scale: TensorSpec | None = None
+    shared_by: int = BLOCK  # The rows in a block, where a scale has blocks of rows.
 
     @property
     def block(self) -> int:
         """How many rows share a scale. Where all do, the scale's row stride is 0 and this is moot."""
-        return 1 if self.scale is None or self.scale.shape[-2] == self.values.shape[-2] > 1 else BLOCK
+        return 1 if self.scale is None or self.scale.shape[-2] == self.values.shape[-2] > 1 else self.shared_by
 
     @property
     def stepped(self) -> bool:
@@ -41,6 +49,11 @@ class Factor(NamedTuple):
         if scale is not None and scale.shape[-2] > 1:
             scale = scale.narrow(-2, start // block, math.ceil(length / block))
         return Factor(self.values.narrow(-2, start, length), scale)
+
+    def every_other(self, start: int) -> "Factor":
+        """Rows `start`, `start` + 2 and so on."""
+        scale = self.scale and (self.scale.every_other(-2, start) if self.block == 1 else self.scale)
+        return Factor(self.values.every_other(-2, start), scale, self.shared_by // 2)
 
 
 class Branch(NamedTuple):
@@ -71,10 +84,18 @@ class Problem(NamedTuple):
     branches: tuple[Branch, ...]
     residual: TensorSpec | None = None
     activation: str | None = None
+    gate: Gate = PLAIN_GATE
+    groups: "Groups | None" = None  # They take the place of a batch, and only some tensors have that dimension.
+    out_scale: TensorSpec | None = None  # For an FP8 `out`,
+    rounds_to: torch.dtype | None = None  # whose values pass through this dtype first.
 
     @property
     def extents(self) -> tuple[int, int, int]:
         return self.out.shape[-2], self.out.shape[-1], self.a.values.shape[-1]
+
+    @property
+    def has_row_groups(self) -> bool:
+        return self.groups is not None and not self.groups.along_k
 
     @property
     def quantizes(self) -> bool:
@@ -83,10 +104,10 @@ class Problem(NamedTuple):
 
     def map(self, by_row: Callable[[TensorSpec], TensorSpec], by_col: Callable[[TensorSpec], TensorSpec]) -> "Problem":
         """Change every tensor: `by_row` those that have the result's rows, `by_col` the rest."""
-        (a, a_scale), residual = self.a, self.residual
+        (a, a_scale, _), residual = self.a, self.residual
         branches = [
             Branch(Factor(by_col(b), scale and by_col(scale)), bias and by_col(bias), saved and by_row(saved))
-            for (b, scale), bias, saved in self.branches
+            for (b, scale, _), bias, saved in self.branches
         ]
         a_factor = Factor(by_row(a), a_scale and by_row(a_scale))
         return Problem(by_row(self.out), a_factor, tuple(branches), residual and by_row(residual), self.activation)
@@ -117,7 +138,7 @@ def fold_rows(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
 def simplify(problem: Problem) -> Problem:
     """Broadcast every tensor over the batch, and fold as much of the batch as possible into M."""
     *batch, m, _ = problem.out.shape
-    if not batch:
+    if not batch or problem.groups:
         return problem
     row_strides: list[tuple[int, ...]] = []
     col_strides: list[tuple[int, ...]] = []

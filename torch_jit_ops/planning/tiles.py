@@ -3,7 +3,7 @@
 The times are microseconds on an H100, fitted to sweeps over random shapes.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 
@@ -115,3 +115,15 @@ PORTABLE = {  # By the bytes in an element.
         PortableTile(64, 64, Cost(0.686, 0.36, 1.87), resident=2, stages=3),
     ),
 }
+
+
+def widened(table: tuple[Tile, ...], cols: int, multiples: bool) -> tuple[Tile, ...]:
+    """The tiles of `cols` columns, or of its `multiples`. A height that has none gets its widest tile, stretched."""
+    found: list[Tile] = []
+    for rows in sorted({tile.rows for tile in table}):
+        same = [tile for tile in table if tile.rows == rows]
+        widest = max(same, key=lambda tile: tile.cols)
+        cost = widest.cost._replace(step=widest.cost.step * cols / widest.cols)
+        fitting = [tile for tile in same if tile.cols == cols or (multiples and tile.cols % cols == 0)]
+        found += fitting or [replace(widest, cols=cols, cost=cost)]
+    return tuple(found)

@@ -26,6 +26,7 @@ def guard(
     """
     slots = [(slot, i, spec) for slot, (i, spec) in enumerate(zip(signature.tensors, inputs, strict=True)) if spec]
     names = signature.names
+    written = [i for _, i, _ in slots if i in signature.mutated]
     pairs = [
         (i, slot, spec.span, out_slot, out.span, may_alias.get(names[i]) == names[o] and _same_elements(spec, out))
         for out_slot, o, out in slots
@@ -39,7 +40,7 @@ def guard(
             distance = addresses[slot] - addresses[out_slot]
             if -span < distance < out_span and span and (distance or not may_coincide):
                 return retry(*args[:i], args[i].clone(), *args[i + 1 :])
-        _torch.increment_version([args[i] for i in signature.mutated])
+        _torch.increment_version([args[i] for i in written])
         return run(addresses)
 
     return guarded

@@ -133,7 +133,7 @@ class JitOp:
             raise NotImplementedError(f"{self.name} has no CPU reference; move its tensors to a GPU")
         args = self.signature.join(args, kwargs)
         result = self.allocate(args)
-        _torch.increment_version([args[i] for i in self.signature.mutated])
+        _torch.increment_version([args[i] for i in self.signature.mutated if args[i] is not None])
         with _torch.without_autocast("cpu"):
             self.signature.call(self.reference, args, *([] if result is None else [result]))
         return result

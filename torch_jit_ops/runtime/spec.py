@@ -85,6 +85,18 @@ class TensorSpec:
         shape[dim] = length
         return self.as_strided(tuple(shape), self.strides, start * self.strides[dim])
 
+    def every_other(self, dim: int, start: int) -> "TensorSpec":
+        """The slice `start::2` of `dim`, whose size is even."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[dim], strides[dim] = shape[dim] // 2, strides[dim] * 2
+        return self.as_strided(tuple(shape), tuple(strides), start * self.strides[dim])
+
+    def select(self, dim: int, index: int) -> "TensorSpec":
+        shape, strides = list(self.shape), list(self.strides)
+        shape.pop(dim)
+        skip = index * strides.pop(dim)
+        return self.as_strided(tuple(shape), tuple(strides), skip)
+
     def expand(self, shape: tuple[int, ...]) -> "TensorSpec":
         if shape == self.shape:
             return self

@@ -4,7 +4,7 @@ import triton.language as tl
 
 from .. import overlap
 from ..arguments import Handover, Operand, Product, Schedule, Tiled, Work
-from ..quantize import quantize_rows
+from ..fp8 import quantize_rows
 from ..schedule import ceil_div, locate, scale_cells, work_count
 from ._gluon import async_copy, barrier, copy_async, gl, gluon, hopper, mbarrier, tma_load
 from .ring import Lane, Ring, advance, as_matrix, coordinates
@@ -72,14 +72,14 @@ def _expect(landed: tl.tensor, a: Operand, eighths: tl.tensor, OTHER_BYTES: gl.c
 def _fill(
     product: Product, schedule: Schedule, ring: Ring, work: Work, step: tl.tensor, stage: tl.tensor, SHAPE: gl.constexpr
 ) -> None:
-    full, arrived, depth = ring.full.index(stage), ring.arrived.index(stage), step * schedule.tile_k
+    full, arrived, depth = ring.full.index(stage), ring.arrived.index(stage), work.k_origin + step * schedule.tile_k
     cols = [work.col + part.offset for part in product.parts]
     eighths = _copy_rows(product.a, schedule, work, depth, arrived, ring.raw.index(stage))
     for i in gl.static_range(len(cols)):
         _copy_tile(product.parts[i].b.tiled, work, cols[i], depth, full, ring.parts[i].tiles.index(stage))
     if product.a.quantize:
         _expect(arrived, product.a, eighths, 0)
-    _copy_scales(product.a, ring.a, work, work.row, schedule.m, step, stage, schedule.tile_m)
+    _copy_scales(product.a, ring.a, work, work.row, work.row_end, step, stage, schedule.tile_m)
     for i in gl.static_range(len(cols)):
         _copy_scales(product.parts[i].b, ring.parts[i], work, cols[i], schedule.n, step, stage, product.parts[i].width)
     if SHAPE.copies_scales:
@@ -92,8 +92,8 @@ def _fill(
 
 @gluon.jit
 def load(product: Product, schedule: Schedule, ring: Ring, handover: Handover, SHAPE: gl.constexpr) -> None:
-    stage, phase, count = 0, 1, work_count(schedule)
     overlap.wait_for_previous(True)
+    stage, phase, count = 0, 1, work_count(schedule)
     for index in range(gl.program_id(0), count, gl.num_programs(0)):
         work = locate(schedule, index)
         for step in range(work.first, work.last):

@@ -2,8 +2,8 @@
 
 import triton.language as tl
 
-from ..arguments import Operand, Part, Product, Work
-from ._gluon import gl, gluon, hopper, mbarrier
+from ..arguments import Operand, Part, Product, Schedule, Work
+from ._gluon import barrier, gl, gluon, hopper, mbarrier
 from .ring import Lane, Ring, advance, as_matrix
 
 
@@ -67,6 +67,49 @@ def _start_product(
 
 
 @gluon.jit
+def _zero_outside(tile: tl.tensor, start: tl.tensor, end: tl.tensor, TRANSPOSED: gl.constexpr) -> None:
+    """Zero a [rows, K] tile's columns outside `start` to `end`, 32 registers at a time."""
+    RUN: gl.constexpr = 128 // tile.dtype.primitive_bitwidth
+    ALONG_ROWS: gl.constexpr = gl.BlockedLayout([RUN, 1], [8, 4], [1, 4], [0, 1])
+    LAYOUT: gl.constexpr = ALONG_ROWS if TRANSPOSED else gl.BlockedLayout([1, RUN], [4, 8], [4, 1], [1, 0])
+    ROWS: gl.constexpr = min(tile.shape[0], 64)
+    depth = gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    for i in gl.static_range(tile.shape[0] // ROWS):
+        values = tile.slice(i * ROWS, ROWS).load(LAYOUT)
+        tile.slice(i * ROWS, ROWS).store(gl.where((depth >= start) & (depth < end), values, gl.zeros_like(values)))
+
+
+@gluon.jit
+def _await_stage(
+    product: Product,
+    schedule: Schedule,
+    ring: Ring,
+    work: Work,
+    step: tl.tensor,
+    stage: tl.tensor,
+    phase: tl.tensor,
+    TOP: gl.constexpr,
+    ROWS: gl.constexpr,
+) -> None:
+    """Wait for a stage. In a group's boundary steps along K, zero both operands outside it, as either may hold NaN.
+
+    TMA has done that already for windowed operands.
+    Two roles both go over b, which spares them a barrier: the later one writes the values that are there.
+    """
+    mbarrier.wait(ring.full.index(stage), phase)
+    if schedule.k_bounds is not None and not product.a.tiled.windowed:
+        depth = work.k_origin + step * schedule.tile_k
+        start, end = work.k_start - depth, work.k_end - depth
+        if (start < end) & ((start > 0) | (end < schedule.tile_k)):
+            _zero_outside(_tile(product.a, ring.a, stage).slice(TOP, ROWS), start, end, product.a.tiled.transposed)
+            for i in gl.static_range(len(ring.parts)):
+                b = _tile(product.parts[i].b, ring.parts[i], stage)
+                _zero_outside(b, start, end, product.parts[i].b.tiled.transposed)
+            hopper.fence_async_shared()
+            barrier()
+
+
+@gluon.jit
 def _await(pending: tl.tuple, IN_FLIGHT: gl.constexpr) -> tl.tuple:
     totals = hopper.warpgroup_mma_wait(IN_FLIGHT, deps=pending)
     return (totals,) if len(pending) == 1 else totals
@@ -75,6 +118,7 @@ def _await(pending: tl.tuple, IN_FLIGHT: gl.constexpr) -> tl.tuple:
 @gluon.jit
 def multiply(
     product: Product,
+    schedule: Schedule,
     ring: Ring,
     work: Work,
     stage: tl.tensor,
@@ -90,7 +134,7 @@ def multiply(
     previous = 0
     gl.assume(work.first < work.last)  # With a path around the loop, ptxas may serialise the products.
     for step in range(work.first, work.last):
-        mbarrier.wait(ring.full.index(stage), phase)
+        _await_stage(product, schedule, ring, work, step, stage, phase, ROLE * ROWS, ROWS)
         started = ()
         for i in gl.static_range(PARTS):
             started += (_start_product(pending[i], product, ring, stage, i, ROLE * ROWS, ROWS, SWAP, True),)
@@ -137,6 +181,7 @@ def _scales(
 @gluon.jit
 def multiply_scaled(
     product: Product,
+    schedule: Schedule,
     ring: Ring,
     work: Work,
     stage: tl.tensor,
@@ -154,8 +199,8 @@ def multiply_scaled(
     for i in gl.static_range(PARTS):
         totals += _chunks(_zeros(ROWS, product.parts[i].width, SWAP, 32), SWAP, CHUNK)
     LAYOUT: gl.constexpr = totals[0].type.layout
-    for _ in range(work.first, work.last):
-        mbarrier.wait(ring.full.index(stage), phase)
+    for step in range(work.first, work.last):
+        _await_stage(product, schedule, ring, work, step, stage, phase, ROLE * ROWS, ROWS)
         a_scale = _scales(
             ring.a,
             stage,
@@ -191,3 +236,19 @@ def _chunk_scales(part: Part, lane: Lane, stage: tl.tensor, CHUNK: gl.constexpr,
     for j in gl.static_range(CHUNKS):
         scales += (_scales(lane, stage, j * EACH, EACH, LAYOUT, part.b.step_scale is not None),)
     return scales
+
+
+@gluon.jit
+def sit_out(
+    ring: Ring, work: Work, stage: tl.tensor, phase: tl.tensor, ROLE: gl.constexpr, TURNS: gl.constexpr
+) -> tl.tuple:
+    """For a role whose rows lie past its group's end: pass each stage and each turn on."""
+    for _ in range(work.first, work.last):
+        mbarrier.wait(ring.full.index(stage), phase)
+        barrier()  # No warp may fall a whole phase behind.
+        mbarrier.arrive(ring.empty.index(stage))
+        for _part in gl.static_range(len(ring.parts) if TURNS else 0):
+            turn("sync", ROLE)
+            turn("arrive", 1 - ROLE)
+        stage, phase = advance(ring, stage, phase)
+    return stage, phase

@@ -30,7 +30,7 @@ def prefetch_residual(product: Product, schedule: Schedule, work: Work, row: tl.
     """Bring a role's share of the residual to L2 while the main loop runs."""
     if product.residual is not None:
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
-        rows = gl.minimum(row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), schedule.m - 1)
+        rows = gl.minimum(row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), work.row_end - 1)
         lines = gl.minimum(work.col + gl.arange(0, 8, gl.SliceLayout(0, LAYOUT)) * schedule.tile_n // 8, schedule.n - 1)
         at = cells(product.residual, work, rows, lines).to(gl.int64)
         gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [at], gl.int32, False, 1)

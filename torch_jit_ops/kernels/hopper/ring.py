@@ -38,16 +38,24 @@ def buffers_for(tiled: Tiled, COUNT: gl.constexpr) -> tl.tensor:
 
 @gluon.jit
 def as_matrix(buffer: tl.tensor) -> tl.tensor:
-    """Drop the batch dimension of a TMA buffer."""
-    if len(buffer.shape) == 3:
-        return buffer.reshape((buffer.shape[1], buffer.shape[2]))
+    """Drop the leading dimensions of a TMA buffer, which are 1."""
+    RANK: gl.constexpr = len(buffer.shape)
+    if RANK > 2:
+        return buffer.reshape((buffer.shape[RANK - 2], buffer.shape[RANK - 1]))
     else:
         return buffer
 
 
 @gluon.jit
 def coordinates(tiled: Tiled, work: Work, row: tl.tensor, col: tl.tensor) -> tl.tuple:
-    at = (col, row) if tiled.transposed else (row, col)
+    """Window i of a windowed map holds the rows just before row i, as many as a block has. A block that
+    starts inside a window is cut off where the window ends."""
+    outer, inner = (col, row) if tiled.transposed else (row, col)
+    at = (outer, inner)
+    if tiled.windowed:  # Results stop at the end of a group of rows, and transposed operands at that of one along K.
+        SIZE: gl.constexpr = tiled.map.block_type.shape[len(tiled.map.block_type.shape) - 2]
+        kept = max(min((work.k_end if tiled.transposed else work.row_end) - outer, SIZE), 0)
+        at = (outer + kept, SIZE - kept, inner)
     if len(tiled.batch_strides) > 0:
         at = (skip_batch(row * 0, tiled.batch_strides, work),) + at
     return at
@@ -61,7 +69,7 @@ def _scale_stages(STAGES: gl.constexpr, COUNT: gl.constexpr) -> tl.tensor:
 @gluon.jit
 def _part_lane(part: Part, STAGES: gl.constexpr, CHUNK: gl.constexpr) -> Lane:
     """A stage holds a scale for each row of b or, where 128 rows share one, for each chunk."""
-    EACH_ROW: gl.constexpr = part.b.step_scale is not None and part.b.step_scale.block == 1
+    EACH_ROW: gl.constexpr = part.b.step_scale is not None and part.b.step_scale.block < 128
     scales = _scale_stages(STAGES, part.width if EACH_ROW else part.width // CHUNK)
     return Lane(tiles=buffers_for(part.b.tiled, STAGES), scales=scales)
 

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from ..arguments import Output, Product, Schedule, Work
-from ..epilogue import finish, load_bias, load_residual, load_scale, preactivation, store
+from ..epilogue import finish, load_bias, load_residual, load_scale, preactivation, quantize_result, store
 from ..split import merge
 from ._gluon import gl, gluon, hopper, tma, tma_store
 from .ring import as_matrix, buffers_for, coordinates
@@ -15,8 +15,9 @@ def make_staging(product: Product, ROWS: gl.constexpr, SHAPE: gl.constexpr) -> t
     if product.out.tiled is not None:
         return buffers_for(product.out.tiled, SHAPE.staging)
     else:
-        LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, SHAPE.chunk], product.out.dtype)
-        return gl.allocate_shared_memory(product.out.dtype, [max(SHAPE.staging, 1), ROWS, SHAPE.chunk], LAYOUT)
+        DTYPE: gl.constexpr = product.out.matrix.data.dtype.element_ty
+        LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, SHAPE.chunk], DTYPE)
+        return gl.allocate_shared_memory(DTYPE, [max(SHAPE.staging, 1), ROWS, SHAPE.chunk], LAYOUT)
 
 
 @gluon.jit
@@ -62,8 +63,8 @@ def load_terms(
 ) -> tl.tuple:
     """a's final scales, and b's and the bias for each chunk. A thread holds one value of each until the epilogue."""
     COMPACT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    a_scale, by_chunk = load_scale(product.a, work, row + gl.arange(0, ROWS, COMPACT), schedule.m), ()
-    for side in gl.static_range(2 if product.gated else 1):
+    a_scale, by_chunk = load_scale(product.a, work, row + gl.arange(0, ROWS, COMPACT), work.row_end), ()
+    for side in gl.static_range(2 if product.gate is not None else 1):
         for j in gl.static_range(schedule.tile_n // CHUNK):
             cols = work.col + j * CHUNK + gl.arange(0, CHUNK, COMPACT)
             b_scale = load_scale(product.parts[side].b, work, cols, schedule.n)
@@ -111,23 +112,35 @@ def _write(
 ) -> tl.tensor:
     CHUNK: gl.constexpr = chunks[0].shape[1]
     LAYOUT: gl.constexpr = chunks[0].type.layout
-    SIDES: gl.constexpr = 2 if product.gated else 1
+    SIDES: gl.constexpr = 2 if product.gate is not None else 1
     COUNT: gl.constexpr = len(chunks) // SIDES
     # A store's fence waits for earlier loads, so residuals are read in batches: as many as 64 registers hold.
     BITS: gl.constexpr = 16 if product.residual is None else product.residual.data.dtype.element_ty.primitive_bitwidth
     BATCH: gl.constexpr = max(64 * 32 * 128 // (chunks[0].numel * BITS), 1)
-    a_scale, residuals = gl.convert_layout(terms[0], gl.SliceLayout(1, LAYOUT)), ()
+    TOGETHER: gl.constexpr = 1 if product.out.scale is None else 128 // CHUNK  # Chunks that share a scale.
+    a_scale, residuals, results = gl.convert_layout(terms[0], gl.SliceLayout(1, LAYOUT)), (), ()
     for j in gl.static_range(COUNT):
         col, values = work.col + j * CHUNK, ()
         for ahead in gl.static_range(min(BATCH, COUNT - j) if j % BATCH == 0 else 0):
             residuals += (_load_residual(product, schedule, work, row, col + ahead * CHUNK, chunks[0]),)
         for side in gl.static_range(SIDES):
             b_scale, bias = [gl.convert_layout(term, gl.SliceLayout(0, LAYOUT)) for term in terms[1][side * COUNT + j]]
-            values += (preactivation(chunks[side * COUNT + j], a_scale, b_scale, bias, product.a, product.parts[side]),)
+            values += (
+                preactivation(
+                    chunks[side * COUNT + j], a_scale, b_scale, bias, product.a, product.parts[side], schedule, work
+                ),
+            )
             if product.saves:
                 slot = _store(values[side], product.parts[side].saved, staging, slot, schedule, work, row, col, BUFFERS)
-        result = finish(values[0], values[SIDES - 1], _narrow(residuals[j], LAYOUT), product)
-        slot = _store(result, product.out, staging, slot, schedule, work, row, col, BUFFERS)
+        results += (finish(values[0], values[SIDES - 1], _narrow(residuals[j], LAYOUT), product),)
+        if len(results) == TOGETHER:
+            start = col - (TOGETHER - 1) * CHUNK
+            if product.out.scale is not None:
+                rows, cols = _indices(chunks[0], row, start)
+                results = quantize_result(results, product.out, schedule, work, rows, cols, start, staging.dtype)
+            for i in gl.static_range(TOGETHER):
+                slot = _store(results[i], product.out, staging, slot, schedule, work, row, start + i * CHUNK, BUFFERS)
+            results = ()
     return slot
 
 
@@ -150,7 +163,7 @@ def write(
         slot = _write(chunks, terms, product, staging, slot, schedule, work, row, BUFFERS)
     else:
         rows, cols = _indices(chunks[0], 0, 0)
-        offsets, wanted = rows[:, None] * chunks[0].shape[1] + cols[None, :], (row + rows < schedule.m)[:, None]
+        offsets, wanted = rows[:, None] * chunks[0].shape[1] + cols[None, :], (row + rows < work.row_end)[:, None]
         chunks, complete = merge(chunks, offsets, wanted, schedule.split, work, ROLE, schedule.tile_m // ROWS, 128)
         if complete:
             slot = _write(chunks, terms, product, staging, slot, schedule, work, row, BUFFERS)
