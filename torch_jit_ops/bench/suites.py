@@ -1,0 +1,127 @@
+"""The named suites: their cases, and the goals that they are held to on an H100."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import dense, experts, grouped, host, layers
+from .case import OWN, Case, Contest
+from .figures import Goal
+from .peers import COMPILED, CUBLAS
+
+Shape = tuple[int, int, int]
+
+ROWS = (1, 16, 64, 128, 512, 4096)
+WEIGHTS = ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048), (4096, 4096))
+ODD = ((4096, 50257, 768), (4096, 4097, 4096), (4096, 4096, 4097))
+GROUPED = (  # Groups, mean rows, N, K.
+    (8, 4096, 4096, 7168),
+    (8, 4096, 7168, 2048),
+    (32, 192, 4096, 7168),
+    (32, 20, 4096, 7168),
+    (32, 20, 7168, 2048),
+    (128, 256, 1536, 2048),
+    (128, 32, 1536, 2048),
+    (128, 256, 2048, 768),
+    (128, 4, 1536, 2048),
+)
+MANY_SMALL, FEW_LARGE = experts.Model(128, 8, 2048, 768), experts.Model(8, 2, 4096, 14336)
+TOKENS = (1, 16, 256, 4096)
+
+
+@dataclass(frozen=True)
+class Suite:
+    title: str
+    cases: Sequence[Case]
+    goals: Sequence[Goal] = ()
+
+
+def shaped(build: Callable[..., Contest], shapes: Iterable[Shape], group: str = "", *more: Any) -> list[Case]:
+    return [Case(", ".join(map(str, shape)), build, (*shape, *more), group) for shape in shapes]
+
+
+def _standard(build: Callable[..., Contest], rows: Sequence[int] = ROWS, group: str = "") -> list[Case]:
+    return shaped(build, [(m, n, k) for n, k in WEIGHTS for m in rows], group)
+
+
+def _grouped(build: Callable[..., Contest], *more: Any) -> list[Case]:
+    return [Case("{} x {}, {}, {}".format(*shape), build, (*shape, *more)) for shape in GROUPED]
+
+
+def _experts(title: str, fp8: bool, bounds: Sequence[float]) -> Suite:
+    """The skewed cases repeat shapes, so that the peer compiles six times for both suites."""
+    rows = [(f"T = {tokens}", MANY_SMALL, tokens, False) for tokens in TOKENS]
+    rows += [("skewed", MANY_SMALL, tokens, True) for tokens in TOKENS[1:]]
+    rows += [("large experts", FEW_LARGE, tokens, False) for tokens in (16, 4096)]
+    cases = [
+        Case("{} tokens, {} experts, top {}, H {}, I {}".format(n, *model), experts.layer, (model, n, skew, fp8), group)
+        for group, model, n, skew in rows
+    ]
+    groups = dict.fromkeys(case.group for case in cases)
+    return Suite(title, cases, [Goal("worst", *goal, COMPILED) for goal in zip([*bounds, 1, 1], groups, strict=True)])
+
+
+_GROUPED_GOALS = [goal for own in OWN for goal in (Goal("mean", 1, subject=own), Goal("worst", 0.9, subject=own))]
+_HOST = [
+    (Case("gemm", host.warm_gemm, (False,), "warm"), Goal("worst", 1 / 1.1, "warm")),
+    (Case("gemm", host.warm_gemm, (True,), "recording a gradient"), Goal("worst", 1 / 1.6, "recording a gradient")),
+    (Case("scaled_gemm", host.warm_scaled_gemm, (), "FP8"), Goal("worst", 3, "FP8")),
+    (Case("gemm", host.new_shape, (), "new shape"), Goal("time", 150, "new shape")),
+    (Case("first gemm", host.first_call, (False,), "empty cache"), Goal("time", 2e6, "empty cache")),
+    (Case("first gemm", host.first_call, (True,), "warm disk cache"), Goal("time", 50e3, "warm disk cache")),
+]
+
+SUITES = {
+    "bf16": Suite(
+        "gemm in bf16 (M, N, K)", _standard(dense.gemm), [Goal("mean", 1, peer=CUBLAS), Goal("worst", 0.7, peer=CUBLAS)]
+    ),
+    "fp8": Suite(
+        "scaled_gemm with 1x128 and 128x128 scales (M, N, K)",
+        _standard(dense.scaled_gemm),
+        [Goal("mean", 0.97), Goal("worst", 0.7)],
+    ),
+    "decode": Suite(
+        "fp8_linear against a quantising kernel and DeepGEMM (M, N, K)",
+        _standard(dense.fp8_linear, (1, 16)),
+        [Goal("mean", 1.2)],
+    ),
+    "rowwise": Suite(
+        "scaled_gemm with row scales against torch._scaled_mm (M, N, K)",
+        _standard(dense.rowwise, (1, 16), "M <= 16") + _standard(dense.rowwise, (4096,), "M = 4096"),
+        [Goal("mean", 1.4, "M <= 16"), Goal("mean", 1, "M = 4096")],
+    ),
+    "quantize": Suite(
+        "quantize of bf16 against a copy of as many bytes",
+        [
+            Case(f"{rows} x {cols} in blocks of {block}", dense.quantize, (rows, cols, block))
+            for block in ((1, 128), (128, 128), (128, 1), (1, -1))
+            for rows, cols in ((8192, 8192), (16384, 7168))
+        ],
+        [Goal("worst", 0.85)],
+    ),
+    "training": Suite(
+        "forward and backward against bf16 torch.nn.Linear (tokens, N, K)",
+        shaped(layers.train_fp8_linear, [(8192, 8192, 8192)], "fp8_linear")
+        + shaped(layers.train_gemm, [(8192, 8192, 8192)], "gemm"),
+        [Goal("worst", 1.35, "fp8_linear")],
+    ),
+    "fused": Suite(
+        "fused epilogues in bf16 (M, N, K)",
+        shaped(layers.bias_gelu, [(4096, 16384, 4096), (8192, 3072, 768)], "bias + GELU")
+        + shaped(layers.swiglu, [(4096, 14336, 4096), (4096, 3072, 1024)], "SwiGLU")
+        + shaped(layers.residual, [(4096, 4096, 14336), (8192, 4096, 1024)], "residual"),
+    ),
+    "odd": Suite("gemm in bf16 on unaligned shapes (M, N, K)", shaped(dense.gemm, ODD)),
+    "host": Suite("host time of a call", [case for case, _ in _HOST], [goal for _, goal in _HOST]),
+    "grouped": Suite(
+        "grouped products in bf16 (groups x rows, N, K)", _grouped(grouped.forward, False), _GROUPED_GOALS
+    ),
+    "grouped-fp8": Suite(
+        "grouped products in FP8 (groups x rows, N, K)", _grouped(grouped.forward, True), _GROUPED_GOALS
+    ),
+    "grouped-backward": Suite(
+        "both gradients of grouped_gemm (groups x rows, N, K)", _grouped(grouped.backward), [Goal("mean", 1)]
+    ),
+    "moe": _experts("moe in bf16", False, (1.6, 1.15, 1.15, 1.4)),
+    "moe-fp8": _experts("moe with FP8 weights against the bf16 layer", True, (2, 2, 2, 2)),
+}
