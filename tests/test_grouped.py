@@ -48,6 +48,12 @@ def test_any_groups_match_the_rule(backend, sizes, tail, n, k, along_k, layout, 
     assert_within(result, expected_groups(a, b, offsets, bias, residual, activation))
 
 
+def test_row_groups_start_anywhere_in_an_aligned_transposed_a(backend):
+    a, b = randn(64, 96, device=backend.device).t(), randn(3, 64, 72, device=backend.device)
+    offsets = ends_of([5, 70, 9], backend.device)
+    assert_within(ops.grouped_gemm(a, b, offsets), expected_groups(a, b, offsets))
+
+
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize("quantized", [True, False], ids=["fp8 a", "16-bit a"])
 def test_fp8_row_groups(backend, sizes, quantized):

@@ -10,7 +10,7 @@ from torch_jit_ops.registrations.moe import moe
 from torch_jit_ops.registrations.routing import sort_pairs
 from torch_jit_ops.runtime import Counters, Target
 
-from .support.accuracy import COARSE, GATED, POINTWISE, Bounded, activated, assert_within, expected, unit
+from .support.accuracy import GATED, POINTWISE, Bounded, activated, assert_within, expected, unit
 from .support.backends import DEVICE, needs_gpu
 from .support.groups import ends_of, in_fp8, plain_grouped, randn
 
@@ -91,13 +91,14 @@ def test_any_routing_matches_the_rule(backend, tokens, experts, top_k, widths, a
 
 
 @pytest.mark.parametrize("pairs", [(5, 3), (3000, 3)])
-def test_the_sort_is_stable(backend, pairs):
+def test_the_sort_gives_each_pair_a_row_among_its_expert_s(backend, pairs):
     ids = torch.randint(-1, 4, pairs[::-1], device=backend.device, dtype=torch.int32).t()
     positions, ends = sort_pairs(ids, 3)
     valid = ((ids >= 0) & (ids < 3)).flatten()
-    order = ids.flatten().where(valid, 3).argsort(stable=True)
+    rows, chosen = positions.flatten().where(valid, ~positions.flatten()), ids.flatten().where(valid, 3)
     assert torch.equal(positions.flatten() >= 0, valid)
-    assert positions.flatten().where(valid, ~positions.flatten())[order].tolist() == list(range(ids.numel()))
+    assert rows.sort().values.tolist() == list(range(ids.numel()))
+    assert torch.equal(chosen[rows.argsort()], chosen.sort().values)
     assert ends.tolist() == [int(((ids >= 0) & (ids <= expert)).sum()) for expert in range(3)]
 
 
@@ -110,7 +111,7 @@ def test_clamped_and_interleaved_gates(backend, gate, recorded):
     assert_rows_close(ops.moe(*args, None, None, *biases, **gate), plain_moe(*args, *biases, **gate), 2e-3)
 
 
-@pytest.mark.parametrize("tokens", [1, 12, 200])
+@pytest.mark.parametrize("tokens", [1, 12, 140])
 @pytest.mark.parametrize(("inner", "form"), [(128, "stacked"), (192, "apart"), (256, "apart"), (192, "interleaved")])
 def test_fp8_experts_equal_their_steps(backend, tokens, inner, form):
     x, ids, weights, w_up, w_down = layer(backend.device, tokens, 3, 2, 320, inner)
@@ -123,8 +124,11 @@ def test_fp8_experts_equal_their_steps(backend, tokens, inner, form):
     pre = torch.einsum("th,tjih->tji", in_fp8(x, (1, 128))[2], real_up[ids.where(valid, 0)])
     middle = in_fp8(gate_of(pre, **gate).to(x.dtype), (1, 128))[2]
     y = torch.einsum("tji,tjhi->tjh", middle, real_down[ids.where(valid, 0)])
-    # A value near a tie may round to the neighbouring e4m3, a sixteenth away; without quantising this is 0.04.
-    assert_rows_close(result, (y * weights.where(valid, 0)[..., None]).sum(1), 16 * COARSE)
+    wanted = (y * weights.where(valid, 0)[..., None]).sum(1)
+    # A value near a tie may round to the neighbouring e4m3, up to an eighth away, and one value may carry a row.
+    # Few are near a tie: a wrong quantisation would put the typical row 0.04 away.
+    assert_rows_close(result, wanted, 2**-3)
+    assert tokens == 1 or ((result - wanted).norm(dim=1) / wanted.norm(dim=1)).nanmedian() < 2**-6
 
 
 @pytest.mark.parametrize("sizes", [{"tokens": 0}, {"top_k": 0}, {"inner": 0}, {"experts": 0}])

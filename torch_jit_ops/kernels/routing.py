@@ -14,9 +14,14 @@ from .schedule import cells, inside, locate
 
 
 @triton.jit
-def _experts_of(ids: Matrix, pairs: tl.tensor, count: tl.tensor, top_k: tl.tensor, experts: tl.tensor) -> tl.tensor:
-    """Each pair's expert: `experts` for an invalid id, and one more past the last pair."""
-    at = ids.data + pairs // top_k * ids.row_stride + pairs % top_k * ids.col_stride
+def _experts_of(ids: Matrix, pairs: tl.tensor, count: tl.tensor, top_k: tl.constexpr, experts: tl.tensor) -> tl.tensor:
+    """Each pair's expert: `experts` for an invalid id, and one more past the last pair.
+
+    `top_k` is None for contiguous ids.
+    """
+    at = ids.data + pairs
+    if top_k is not None:
+        at = ids.data + pairs // top_k * ids.row_stride + pairs % top_k * ids.col_stride
     given = tl.load(at, mask=pairs < count, other=0)
     return tl.where(pairs < count, tl.where((given >= 0) & (given < experts), given, experts).to(tl.int32), experts + 1)
 
@@ -32,20 +37,24 @@ def sort_pairs(
     AT_ONCE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A stable counting sort without atomics: each block places one expert's pairs, and the last the invalid ones."""
+    """A counting sort without atomics: each block places one expert's pairs, and the last the invalid ones.
+
+    An expert's pairs are ordered by their number modulo `AT_ONCE` first, so that one scan is enough.
+    """
     overlap.wait_for_previous(DEPENDENT)
     overlap.let_next_start(DEPENDENT)
-    expert, earlier = tl.program_id(0), tl.zeros((AT_ONCE,), tl.int32)
-    for first in range(0, count, AT_ONCE):
-        earlier += (_experts_of(ids, first + tl.arange(0, AT_ONCE), count, TOP_K, experts) < expert).to(tl.int32)
-    end = tl.sum(earlier)
-    for first in range(0, count, AT_ONCE):
-        pairs = first + tl.arange(0, AT_ONCE)
-        mine = (_experts_of(ids, pairs, count, TOP_K, experts) == expert).to(tl.int32)
-        position = end + tl.cumsum(mine, 0) - 1
-        tl.store(positions + pairs, tl.where(expert < experts, position, -1 - position), mask=mine == 1)
-        end += tl.sum(mine)
-    tl.store(ends + expert, end, mask=expert < experts)
+    expert, lanes = tl.program_id(0), tl.arange(0, AT_ONCE)
+    earlier, mine = lanes * 0, lanes * 0
+    for first in tl.range(0, count, AT_ONCE, loop_unroll_factor=2):
+        chosen = _experts_of(ids, first + lanes, count, TOP_K, experts)
+        earlier, mine = earlier + (chosen < expert).to(tl.int32), mine + (chosen == expert).to(tl.int32)
+    start = tl.sum(earlier)
+    tl.store(ends + expert, start + tl.sum(mine), mask=expert < experts)
+    position = start + tl.cumsum(mine, 0) - mine
+    for first in tl.range(0, count, AT_ONCE, loop_unroll_factor=2):
+        placed = _experts_of(ids, first + lanes, count, TOP_K, experts) == expert
+        tl.store(positions + first + lanes, tl.where(expert < experts, position, -1 - position), mask=placed)
+        position += placed.to(tl.int32)
 
 
 @triton.jit

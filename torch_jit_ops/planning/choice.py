@@ -66,7 +66,7 @@ def candidates(kind: Kind) -> tuple[Tile, ...]:
     if hopper:
         table = tiles.HOPPER_QUANTIZING if quantizes else tiles.HOPPER_8 if size == 1 else tiles.HOPPER_16
     if gated:  # Each half has to be a block that the tensor cores take.
-        table = tuple(t for t in table if t.cols.bit_count() == 1 and t.cols >= (128 if t.swap and hopper else 32))
+        table = tuple(t for t in table if t.cols.bit_count() == 1 and t.cols >= (128 if t.swap else 32))
     if quantizes_result:
         table = tiles.widened(table, BLOCK * (1 + gated), hopper)
     elif scales_each_col:
@@ -105,8 +105,8 @@ def choose(problem: Problem, sms: int, options: Options) -> Choice:
         batch, most_rows = groups.likely_filled, min(math.ceil(3 * groups.expected), groups.largest)
         m = math.ceil(groups.expected)
     rows = min(1 << (most_rows - 1).bit_length(), 128)
-    if hopper and size == 2 and layouts.is_transposed(problem.a.values):  # Shorter tiles would need a copy.
-        rows = max(rows, 64)
+    if hopper and size == 2 and layouts.is_transposed(problem.a.values) and not problem.has_row_groups:
+        rows = max(rows, 64)  # Shorter tiles would need a copy.
     kind = Kind(hopper, size, problem.quantizes, branches == 2, scales_each_col, problem.out_scale is not None, rows)
     m += -m % max(rows // 4, 1)  # Neighbouring sizes share an answer.
     return _cheapest(kind, m, n * branches, k * size, batch, sms, not (options.batch_invariant or groups))

@@ -24,7 +24,8 @@ def launches_for(problem: Problem, choice: Choice, sms: int, precision: str) -> 
     launches: list[Launch] = []
     tile = choice.tile
     by_tma = isinstance(tile, HopperTile)
-    a = _readable(problem.a, by_tma, launches, by_tma and tile.swap)
+    # TMA starts a run of memory only at a multiple of 16 bytes, while a group starts at any row.
+    a = _readable(problem.a, by_tma, launches, by_tma and (tile.swap or problem.has_row_groups))
     weights = [_readable(branch.b, by_tma, launches) for branch in problem.branches]
     if launches:
         branches = tuple(branch._replace(b=b) for branch, b in zip(problem.branches, weights, strict=True))

@@ -11,63 +11,47 @@ Two FP8 math roles also take turns at the tensor cores, through named barriers 1
 import triton.language as tl
 
 from .. import overlap
-from ..arguments import Handover, Product, Schedule, Work
+from ..arguments import Handover, Product, Schedule
 from ..schedule import locate, work_count
 from ._gluon import gl, gluon, hopper, tma
 from .load import load, quantize
-from .multiply import multiply, multiply_scaled, sit_out, turn
+from .multiply import multiply, multiply_scaled, turn
 from .prefetch import prefetch_residual, prefetch_weights
 from .ring import Ring, make_ring
 from .write import load_terms, make_staging, write
 
 
 @gluon.jit
-def _compute(
-    product: Product,
-    schedule: Schedule,
-    ring: Ring,
-    staging: tl.tensor,
-    work: Work,
-    cursor: tl.tuple,
-    ROLE: gl.constexpr,
-    SHAPE: gl.constexpr,
-) -> tl.tuple:
-    """A role's share of one tile. `cursor` is its next stage, that stage's phase, and its next staging slot."""
-    ROWS: gl.constexpr = schedule.tile_m // SHAPE.roles
-    # The widest FP8 loop with step scales has no register to spare for the epilogue's terms.
-    TIGHT: gl.constexpr = SHAPE.copies_scales and schedule.tile_n * (1 if product.gate is None else 2) == 256
-    stage, phase, slot = cursor
-    prefetch_residual(product, schedule, work, work.row + ROLE * ROWS, ROWS)
-    if not TIGHT:
-        terms = load_terms(product, schedule, work, work.row + ROLE * ROWS, ROWS, SHAPE.chunk)
-    if ring.a.tiles.dtype.is_fp8():
-        chunks, stage, phase = multiply_scaled(
-            product, schedule, ring, work, stage, phase, ROLE, ROWS, SHAPE.swap, SHAPE.chunk, SHAPE.roles == 2
-        )
-    else:
-        chunks, stage, phase = multiply(
-            product, schedule, ring, work, stage, phase, ROLE, ROWS, SHAPE.swap, SHAPE.chunk
-        )
-    if TIGHT:
-        terms = load_terms(product, schedule, work, work.row + ROLE * ROWS, ROWS, SHAPE.chunk)
-    return stage, phase, write(chunks, terms, product, staging, slot, schedule, work, ROLE, SHAPE.staging)
-
-
-@gluon.jit
 def _math(
     product: Product, schedule: Schedule, ring: Ring, staging: tl.tensor, ROLE: gl.constexpr, SHAPE: gl.constexpr
 ) -> None:
-    TURNS: gl.constexpr = ring.a.tiles.dtype.is_fp8() and SHAPE.roles == 2
+    """A role without rows still multiplies. Blocks that share operands find them in L2 only while they keep
+    step, and skipping such work made grouped products up to 12% slower."""
+    ROWS: gl.constexpr = schedule.tile_m // SHAPE.roles
+    SCALED: gl.constexpr = ring.a.tiles.dtype.is_fp8()
+    TURNS: gl.constexpr = SCALED and SHAPE.roles == 2
+    # The widest FP8 loop with step scales has no register to spare for the epilogue's terms.
+    TIGHT: gl.constexpr = SHAPE.copies_scales and schedule.tile_n * (1 if product.gate is None else 2) == 256
     stage, phase, slot = 0, 0, 0
     if TURNS and ROLE == 1:
         turn("arrive", 0)
     overlap.wait_for_previous(True)
     for index in range(gl.program_id(0), work_count(schedule), gl.num_programs(0)):
         work = locate(schedule, index)
-        if ROLE == 1 and schedule.row_tiles is not None and work.row_end - work.row <= 64:
-            stage, phase = sit_out(ring, work, stage, phase, ROLE, TURNS)
+        prefetch_residual(product, schedule, work, work.row + ROLE * ROWS, ROWS)
+        if not TIGHT:
+            terms = load_terms(product, schedule, work, work.row + ROLE * ROWS, ROWS, SHAPE.chunk)
+        if SCALED:
+            chunks, stage, phase = multiply_scaled(
+                product, schedule, ring, work, stage, phase, ROLE, ROWS, SHAPE.swap, SHAPE.chunk, TURNS
+            )
         else:
-            stage, phase, slot = _compute(product, schedule, ring, staging, work, (stage, phase, slot), ROLE, SHAPE)
+            chunks, stage, phase = multiply(
+                product, schedule, ring, work, stage, phase, ROLE, ROWS, SHAPE.swap, SHAPE.chunk
+            )
+        if TIGHT:
+            terms = load_terms(product, schedule, work, work.row + ROLE * ROWS, ROWS, SHAPE.chunk)
+        slot = write(chunks, terms, product, staging, slot, schedule, work, ROLE, SHAPE.staging)
     if TURNS and ROLE == 0:
         turn("sync", 0)
     if product.out.tiled is not None:

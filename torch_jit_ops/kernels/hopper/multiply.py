@@ -236,19 +236,3 @@ def _chunk_scales(part: Part, lane: Lane, stage: tl.tensor, CHUNK: gl.constexpr,
     for j in gl.static_range(CHUNKS):
         scales += (_scales(lane, stage, j * EACH, EACH, LAYOUT, part.b.step_scale is not None),)
     return scales
-
-
-@gluon.jit
-def sit_out(
-    ring: Ring, work: Work, stage: tl.tensor, phase: tl.tensor, ROLE: gl.constexpr, TURNS: gl.constexpr
-) -> tl.tuple:
-    """For a role whose rows lie past its group's end: pass each stage and each turn on."""
-    for _ in range(work.first, work.last):
-        mbarrier.wait(ring.full.index(stage), phase)
-        barrier()  # No warp may fall a whole phase behind.
-        mbarrier.arrive(ring.empty.index(stage))
-        for _part in gl.static_range(len(ring.parts) if TURNS else 0):
-            turn("sync", ROLE)
-            turn("arrive", 1 - ROLE)
-        stage, phase = advance(ring, stage, phase)
-    return stage, phase
