@@ -17,7 +17,7 @@ from . import peers
 from .case import OURS, Contest, Rival, random, random_weight
 from .dense import BY_ROW_PIECE, BY_TILE
 
-CALLS, ROUNDS, NEW_SHAPES = 300, 9, 101
+CALLS, ROUNDS, NEW_SHAPES = 300, 9, 31
 TINY = (64, 256, 256)
 
 
@@ -56,15 +56,17 @@ def warm_scaled_gemm(device: str) -> Contest:
 
 
 def new_shape(device: str) -> Contest:
-    """Each round has one row more. The median leaves out the few rounds that need another kernel."""
-    rows, b = random(device, 300 + NEW_SHAPES, 1024), random_weight(device, 1024, 1024).t()
-    inputs = [rows[: 300 + i] for i in range(NEW_SHAPES + 1)]
-    return Contest(
-        [Rival(OURS, lambda i: torch.ops.dgjit.gemm(inputs[i], b))],
-        lambda: inputs[0].float() @ b.float(),
-        timer=lambda rival, turn: _wall_clock(device, rival.call, [turn + 1]),
-        rounds=NEW_SHAPES,
-    )
+    """Each round calls the op on row counts that it has not seen, after a neighbouring one has loaded their kernel."""
+    first, each = 256, NEW_SHAPES + 1
+    rows, b = random(device, first + ROUNDS * each, 1024), random_weight(device, 1024, 1024).t()
+    inputs = [rows[: first + 1 + i] for i in range(ROUNDS * each)]
+
+    def timer(rival: Rival, turn: int) -> float:
+        rival.call(turn * each)
+        return _wall_clock(device, rival.call, list(range(turn * each + 1, (turn + 1) * each)))
+
+    rivals = [Rival(OURS, lambda i: torch.ops.dgjit.gemm(inputs[i], b))]
+    return Contest(rivals, lambda: inputs[0].float() @ b.float(), timer=timer, rounds=ROUNDS)
 
 
 def print_first_call(device: str) -> None:

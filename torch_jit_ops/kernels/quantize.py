@@ -45,14 +45,19 @@ def _quantize_tile(x: tl.tensor, form: Form, schedule: Schedule, work: Work, POW
 
 @triton.jit
 def quantize_tiles(
-    source: Matrix, forms: tl.tuple, schedule: Schedule, POWER_OF_TWO: tl.constexpr, DEPENDENT: tl.constexpr
+    source: Matrix, forms: tl.tuple, schedule: Schedule, PATCH: tl.constexpr, POWER_OF_TWO: tl.constexpr, DEPENDENT: tl.constexpr
 ) -> None:
     """Reads a tile once, and writes it in each of `forms`."""
     work = locate(schedule, tl.program_id(0))
     rows, cols = work.row + tl.arange(0, schedule.tile_m), work.col + tl.arange(0, schedule.tile_n)
     overlap.wait_for_previous(DEPENDENT)
     overlap.let_next_start(DEPENDENT)
+    if PATCH > 1:  # Give each thread neighbouring rows, so that data is transposed in words and not byte by byte.
+        SPACING: tl.constexpr = schedule.tile_m // PATCH
+        rows = work.row + tl.arange(0, schedule.tile_m) % SPACING * PATCH + tl.arange(0, schedule.tile_m) // SPACING
     x = tl.load(cells(source, work, rows, cols), mask=inside(schedule, work, rows, cols), other=0)
+    if PATCH > 1:
+        x = x.reshape(PATCH, SPACING, schedule.tile_n).permute(1, 0, 2).reshape(schedule.tile_m, schedule.tile_n)
     for i in tl.static_range(len([0 for _ in forms])):
         _quantize_tile(x, forms[i], schedule, work, POWER_OF_TWO)
 

@@ -14,6 +14,7 @@ from .copies import elementwise_schedule, padded_rows
 from .problem import BLOCK, Factor
 
 WHOLE = -1
+KNOB = [None]
 _LONGEST_ROW = 32768  # That one block holds in its registers.
 _FORMATS = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 
@@ -41,13 +42,16 @@ def _form(data: TensorSpec | None, scale: TensorSpec, block: tuple[int, int], gi
 
 
 def _tiles(x: TensorSpec, forms: Sequence[Form], rows: int, cols: int, power_of_two: bool) -> Launch:
+    warps, patch, regs = KNOB[0] or (min(max(rows * cols // 2048, 4), 16), 8 if rows == BLOCK else 1, None)
     schedule, count = elementwise_schedule(x.shape, rows, cols, rows_along_memory=rows == BLOCK)
     dependent = x.target.arch >= 90
     return Launch(
         quantize_tiles,
         count,
         (layouts.matrix(x), tuple(forms), schedule),
-        num_warps=min(max(rows * cols // 2048, 4), 16),
+        num_warps=warps,
+        maxnreg=regs,
+        PATCH=patch,
         dependent=dependent,
         POWER_OF_TWO=power_of_two,
         DEPENDENT=dependent,

@@ -83,7 +83,7 @@ def generate(
     )
     source = _TEMPLATE.format(
         parameters=", ".join(f"{name}=_jit_defaults.get({name!r})" for name in signature.names),
-        requires_grad=" or ".join(f"{name} is not None and {name}.requires_grad" for name in tensors),
+        requires_grad=" or ".join(of(name, f"{name}.requires_grad", "False") for name in tensors),
         tangents_active=_torch.TANGENTS_ACTIVE,
         arguments=arguments,
         launch=launch,

@@ -146,3 +146,18 @@ def encode_map(
     if _version() <= 13010 and (sum(map(operator.mul, shape, strides)) - sum(strides)) * size + 1 < 128 * 1024:
         words[1] &= ~(1 << 21)  # These drivers set a bit that is wrong for small tensors; Triton clears it too.
     return bytes(words)
+
+
+@functools.cache
+def maps_start_with_their_address() -> bool:
+    """Whether `cuTensorMapReplaceAddress` only sets a map's first word, which takes a tenth of the time to do here.
+
+    CUDA calls the map opaque, so the driver at hand is asked.
+    """
+    words = _MapWords.from_buffer_copy(encode_map((64, 64), (64, 1), 2, (64, 64), 3))
+    aligned = ctypes.create_string_buffer(MAP_BYTES + MAP_ALIGNMENT)
+    at = ctypes.addressof(aligned) + -ctypes.addressof(aligned) % MAP_ALIGNMENT
+    ctypes.memmove(at, words, MAP_BYTES)
+    words[0] = 0x7F12_3456_7890
+    check(cuda.cuTensorMapReplaceAddress(cuda.CUtensorMap(_ptr=at), words[0]))
+    return ctypes.string_at(at, MAP_BYTES) == bytes(words)

@@ -76,7 +76,10 @@ def _prepare(launch: Launch, places: _Places, device: int, stream: int) -> tuple
                 start + offset,
                 driver.encode_map(tensor.shape, tensor.strides, tensor.dtype.itemsize, moved, swizzle),
             )
-            maps.append((CUtensorMap(_ptr=header + start + offset), *places.of(tensor)))
+            if driver.maps_start_with_their_address():
+                pointers.append(((start + offset) // 8, *places.of(tensor)))
+            else:
+                maps.append((CUtensorMap(_ptr=header + start + offset), *places.of(tensor)))
     return (
         words,
         pointers,
