@@ -102,7 +102,8 @@ def multiply(
     totals, chunks = _await(pending, 0), ()
     mbarrier.arrive(ring.empty.index(previous))
     for i in gl.static_range(PARTS):
-        chunks += _chunks(totals[i], SWAP, CHUNK)
+        # Where a swapped tile's sums go straight into a cast, Triton 3.8's ptxas serialises the products.
+        chunks += _chunks(totals[i] + 0.0 if SWAP else totals[i], SWAP, CHUNK)
     return chunks, stage, phase
 
 
