@@ -19,15 +19,18 @@ def launch(problem: Problem, choice: Choice, tile: PortableTile, precision: str)
     row_bytes = tile.rows * problem.a.values.dtype.itemsize + tile.cols * problem.branches[0].b.values.dtype.itemsize
     room = (target.shared_memory - _RESERVED_BYTES) // (arguments.step_depth(problem, tile) * row_bytes)
     dependent = target.arch >= 90
+    # Ada keeps the operands in registers too, beside an FP8 tile's two sets of sums.
+    crowded = target.arch == 89 and problem.branches[0].b.values.dtype.itemsize == 1 and tile.rows * tile.cols >= 8192
+    warps = 8 if crowded else tile.warps
     return Launch(
         portable_gemm,
         count,
         (arguments.product(problem, a, tuple(parts)), schedule),
-        num_warps=tile.warps,
+        num_warps=warps,
         num_stages=min(tile.stages, room),
         dependent=dependent,
         SWAP=tile.swap,
         PRECISION=precision,
-        THREADS=32 * tile.warps,
+        THREADS=32 * warps,
         DEPENDENT=dependent,
     )
