@@ -19,15 +19,16 @@ def launch(problem: Problem, choice: Choice, tile: PortableTile, precision: str)
     row_bytes = tile.rows * problem.a.values.dtype.itemsize + tile.cols * problem.branches[0].b.values.dtype.itemsize
     room = (target.shared_memory - _RESERVED_BYTES) // (arguments.step_depth(problem, tile) * row_bytes)
     dependent = target.arch >= 90
-    # Ada keeps the operands in registers too, beside an FP8 tile's two sets of sums.
-    crowded = target.arch == 89 and problem.branches[0].b.values.dtype.itemsize == 1 and tile.rows * tile.cols >= 8192
-    warps = 8 if crowded else tile.warps
+    # Other GPUs than these keep the operands in registers too, beside an FP8 tile's two sets of sums.
+    crowded = target.arch not in (90, 100) and problem.branches[0].b.values.dtype.itemsize == 1
+    warps = 8 if crowded and tile.rows * tile.cols >= 8192 else tile.warps
     return Launch(
         portable_gemm,
         count,
         (arguments.product(problem, a, tuple(parts)), schedule),
         num_warps=warps,
         num_stages=min(tile.stages, room),
+        maxnreg=255 if target.arch == 100 and tile.resident == 1 else None,  # Or ptxas spills to fit two blocks.
         dependent=dependent,
         SWAP=tile.swap,
         PRECISION=precision,

@@ -112,6 +112,6 @@ PORTABLE = {  # By the bytes in an element.
     ),
     8: (
         PortableTile(16, 32, Cost(0.349, 0.34, 1.66), resident=2, stages=3),
-        PortableTile(64, 64, Cost(0.686, 0.36, 1.87), resident=2, stages=3),
+        PortableTile(64, 64, Cost(0.686, 0.36, 1.87), resident=2, warps=8, stages=3),
     ),
 }
