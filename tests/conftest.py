@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -8,6 +10,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sanitize: small cases that touch every kind of kernel, for compute-sanitizer")
+    if not os.environ.get("DGJIT_CACHE_DIR"):
+        os.environ["DGJIT_CACHE_DIR"] = str(config.rootpath / ".pytest_cache" / "kernels")
 
 
 @pytest.fixture(autouse=True)
