@@ -1,0 +1,86 @@
+"""Every tile, forced, on problems whose edges are ragged in M, N and K."""
+
+import pytest
+import torch
+
+import torch_jit_ops
+from torch_jit_ops.planning.tiles import Choice
+
+from .support import checked
+from .support.backends import BACKENDS, Backend, forced, needs_hopper
+from .support.checked import fp8_operand, fp8_weight
+from .support.plans import HOPPER, PORTABLE
+from .support.strategies import Epilogue, laid_out, normal
+
+CASES = [(Backend("tuned"), configuration) for configuration in HOPPER]
+CASES += [(backend, configuration) for backend in BACKENDS if backend.name != "reference" for configuration in PORTABLE]
+
+
+def each_tile(applies=lambda _: True):
+    cases = [
+        pytest.param(backend, case, id=f"{backend.name}-{case}", marks=[needs_hopper] * case.hopper)
+        for backend, case in CASES
+        if applies(case)
+    ]
+    return pytest.mark.parametrize(("backend", "case"), cases, indirect=["backend"])
+
+
+def check(backend, case, ways=1, extra_cols=24, epilogue=None, transposed=False, weight_block=(128, 128)):
+    """With the default `extra_cols` the result's rows are made of 16-byte pieces, which TMA can store."""
+    tile, device, epilogue = case.tile, backend.device, epilogue or Epilogue()
+    tiles, steps = (2, 18) if case.hopper else (1, 4)  # Whole ones. Hopper's longest ring has 16 stages.
+    m = tile.rows - 3 if tile.rows < 64 else tiles * tile.rows + 21
+    n = tiles * tile.cols + extra_cols
+    k = steps * (128 if case.fp8 else tile.depth // case.dtype.itemsize) + 16
+    if case.fp8 and epilogue.widened(n) > n:  # No block of scales may hold both gate and up.
+        n += -n % 128
+    terms = epilogue.terms((m, n), device)
+    with forced(Choice(tile, ways)):
+        if not case.fp8:
+            layouts = ("padded_transposed", "padded") if transposed else ("padded", "padded_transposed")
+            return checked.gemm(*checked.operands(m, epilogue.widened(n), k, case.dtype, device, layouts), **terms)
+        weight, scale = fp8_weight(epilogue.widened(n), k, device, weight_block)
+        if case.quantizes:
+            x = laid_out(normal((m, k), torch.bfloat16, device), "padded")
+            return checked.fp8_linear(x, weight, scale, **terms)
+        a, a_scale = fp8_operand((m, k), (1, 128), device)
+        return checked.scaled_gemm(a, weight.t(), a_scale, scale.t(), **terms)
+
+
+def test_planner_can_reach_every_tile():
+    assert [str(case) for case in HOPPER + PORTABLE if not case.allows()] == []
+
+
+@each_tile()
+def test_whole_k(backend, case):
+    check(backend, case)
+
+
+@each_tile(lambda case: case.hopper)
+def test_several_tiles_to_a_block(backend, case):
+    with torch_jit_ops.options(max_sms=2):
+        check(backend, case)
+
+
+@each_tile()
+def test_split_k_with_bias_residual_and_masked_stores(backend, case):
+    epilogue = Epilogue(torch.float32, torch.bfloat16)
+    check(backend, case, ways=5, extra_cols=21, epilogue=epilogue)
+    if case.hopper and not case.tile.shares_sm:  # The same binary, with several pieces to a block.
+        with torch_jit_ops.options(max_sms=4):
+            check(backend, case, ways=3, extra_cols=21, epilogue=epilogue)
+
+
+@each_tile(lambda case: case.allows(gated=True))
+def test_gated(backend, case):
+    check(backend, case, epilogue=Epilogue(torch.bfloat16, None, "swiglu"))
+
+
+@each_tile(lambda case: not case.fp8)
+def test_transposed_operands(backend, case):
+    check(backend, case, transposed=True)
+
+
+@each_tile(lambda case: case.fp8 and case.allows(scales_each_col=True))
+def test_scales_for_each_column(backend, case):
+    check(backend, case, weight_block=(1, 128))
