@@ -59,8 +59,10 @@ def activate(x: Tensor, name: str) -> Tensor:
         return activate(gate, GATED[name]) * up
     if name == "gelu":
         return x * torch.special.erfc(x * -(0.5**0.5)) / 2
-    if name == "gelu_tanh":
-        return x * torch.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    if name in ("gelu_tanh", "silu"):
+        logit = x if name == "silu" else x * (1.5957691216057308 + 0.07135481627260025 * x * x)
+        half = torch.sigmoid(logit.where(logit > -100, logit / 2))  # Far out, sigmoid(z) is sigmoid(z / 2) squared.
+        return x * half * half.where(logit <= -100, 1)
     return POINTWISE[name].apply(x)
 
 

@@ -114,6 +114,33 @@ def test_hopper_tile_fits_with_the_heaviest_epilogue(case):
     assert_hopper_kernel_is_sound(compiled(launch.variant, H100.arch), case)
 
 
+def experts(tokens, dtype, target):
+    ids, weights = (
+        meta(tokens, 2, dtype=torch.int64),
+        [meta(8, 1024, 1024, dtype=dtype), meta(8, 1024, 512, dtype=dtype)],
+    )
+    scales = [meta(8, 8, 8, dtype=FP32), meta(8, 8, 4, dtype=FP32)] * (dtype == E4M3)
+    return launches("moe", meta(tokens, 1024), ids, meta(tokens, 2), *weights, *scales, target=target)
+
+
+@pytest.mark.parametrize("target", [H100, ADA], ids=["sm_90", "sm_89"])
+@pytest.mark.parametrize(
+    "work", [(1, BF16), (64, BF16), (4096, BF16), (1, E4M3), (64, E4M3), (4096, E4M3), "along k"], ids=str
+)
+def test_grouped_kernels_fit_and_stay_pipelined(work, target):
+    if work == "along k":
+        planned = launches(
+            "grouped_gemm", meta(8192, 4096).t(), meta(8192, 4096), meta(8, dtype=torch.int32), target=target
+        )
+    else:
+        planned = experts(*work, target)
+    for launch in planned:
+        kernel = compiled(launch.variant, target.arch)
+        assert kernel.shared_memory <= target.shared_memory
+        assert "serialized" not in kernel.log
+        assert kernel.resources()["STACK"] <= WIDEST_FP8_STACK * (work[1] == E4M3)
+
+
 @pytest.mark.parametrize("case", HOPPER + PORTABLE, ids=str)
 def test_binary_depends_on_neither_the_exact_m_nor_the_sm_count(case):
     rows = (1, 2, 7, 8, 13, 16) if case.quantizes else (2, 7, 16, 17, 100, 128, 129)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import torch_jit_ops
 
 from .support import checked, plans, strategies
-from .support.accuracy import COARSE, GATED, assert_within, expected
+from .support.accuracy import ACTIVATIONS, COARSE, GATED, assert_within, expected
 from .support.backends import needs_gpu
 from .support.checked import operands
 from .support.strategies import FLOATS, HALF, Epilogue, examples, extents, integers, laid_out, normal, same_bits
@@ -39,7 +39,7 @@ def test_epilogue_terms_broadcast_in_any_layout(backend, data, shapes, dtype, ou
     (a_shape, b_shape), device = shapes, backend.device
     shape = (plans.meta(*a_shape) @ plans.meta(*b_shape)).shape
     matrix = len(b_shape) > 1
-    activations = [name for name in strategies.activations_for(out_dtype) if matrix or name not in GATED]
+    activations = [name for name in ACTIVATIONS if matrix or name not in GATED]
     epilogue = data.draw(strategies.epilogues(dtype, activations))
     cols = epilogue.widened(b_shape[-1]) if matrix else 1
     a = normal(a_shape, dtype, device)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch_jit_ops import gemm_out
 
 from .support import strategies
-from .support.accuracy import assert_within, expected
+from .support.accuracy import ACTIVATIONS, assert_within, expected
 from .support.checked import operands
 from .support.strategies import FLOATS, HALF, examples, extents, integers, laid_out, nans, normal, padding_is_intact
 
@@ -18,7 +18,7 @@ BF16 = torch.bfloat16
 @examples(cpu=40, gpu=7)
 @given(st.data(), strategies.batches, extents(70), extents(140), st.sampled_from(HALF), st.sampled_from(FLOATS))
 def test_only_out_is_written_in_any_layout(backend, data, batch, m, n, dtype, out_dtype):
-    shape, epilogue = (*batch, m, n), data.draw(strategies.epilogues(dtype, strategies.activations_for(out_dtype)))
+    shape, epilogue = (*batch, m, n), data.draw(strategies.epilogues(dtype, ACTIVATIONS))
     a, b = normal((*batch, m, 72), dtype, backend.device), normal((epilogue.widened(n), 72), dtype, backend.device, 0.1)
     out = laid_out(nans(shape, out_dtype, backend.device), data.draw(st.sampled_from(strategies.WRITABLE_LAYOUTS)))
     terms = epilogue.terms(shape, backend.device)

@@ -75,6 +75,7 @@ def test_fp8_groups_along_k_count_blocks_from_column_zero(backend, sizes):
     assert_within(result, expected_groups(real_a, real_b, offsets, fp8=True))
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("layout", [False, True])
 def test_a_nan_stays_in_its_group_along_k(backend, layout):
     a, b = turned(randn(72, 200, device=backend.device), layout), randn(200, 72, device=backend.device)
@@ -113,6 +114,7 @@ def test_the_most_groups_work_and_more_are_refused(backend):
         ops.grouped_gemm(a, b, torch.cat([offsets, offsets[-1:]]))
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("n", [64, 61])
 def test_out_is_all_that_is_written_and_may_accumulate(backend, n):
     a, b = randn(150, 40, device=backend.device), randn(3, 40, n, device=backend.device)

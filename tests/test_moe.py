@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_jit_ops as ops
-from torch_jit_ops.registrations.moe import moe
 from torch_jit_ops.registrations.routing import sort_pairs
-from torch_jit_ops.runtime import Counters, Target
 
 from .support.accuracy import GATED, POINTWISE, Bounded, activated, assert_within, expected, unit
 from .support.backends import DEVICE, needs_gpu
 from .support.groups import ends_of, in_fp8, plain_grouped, randn
+from .support.plans import launches, scratch_bytes
+from .support.strategies import poison_free_memory
 
 GPT_OSS = {"interleaved": True, "alpha": 1.702, "up_offset": 1.0, "limit": 0.7}
 GATES = [GPT_OSS, {"limit": 0.5}, {"limit": 0.5, "limit_after": True}, {"interleaved": True, "activation": "geglu"}]
@@ -131,6 +131,19 @@ def test_fp8_experts_equal_their_steps(backend, tokens, inner, form):
     assert tokens == 1 or ((result - wanted).norm(dim=1) / wanted.norm(dim=1)).nanmedian() < 2**-6
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_small_layer_is_finite_whatever_memory_held(backend, fp8):
+    x, ids, weights, *experts = layer(backend.device, 70, 3, 2, 136, 128)
+    parts = [part for both in zip(*[in_fp8(w, (128, 128))[:2] for w in experts], strict=True) for part in both]
+    poison_free_memory(backend.device)
+    assert_rows_close(
+        ops.moe(x, ids, weights, *(parts if fp8 else experts)),
+        plain_moe(x, ids, weights, *experts),
+        0.2 if fp8 else 0.02,
+    )
+
+
 @pytest.mark.parametrize("sizes", [{"tokens": 0}, {"top_k": 0}, {"inner": 0}, {"experts": 0}])
 @pytest.mark.parametrize("recorded", [False, True])
 def test_an_empty_layer_gives_zeros(backend, sizes, recorded):
@@ -228,11 +241,9 @@ def test_moe_derivatives_of_every_order(gate):
 
 def test_memory_grows_with_the_pairs_and_not_with_the_experts():
     def scratch(tokens, experts):
-        args = moe.signature.join(layer("meta", tokens, experts, 2, 256, 128), {})
-        plan = moe.plan(args, moe.allocate(args), Target.named("sm_90"))
-        assert len(plan.launches) == 5
-        used = [getattr(x, "tensor", x) for launch in plan.launches for x in launch.args.addressed]
-        return sum(memory.scratch_bytes for memory in {x.memory for x in used if not isinstance(x, Counters)})
+        planned = launches("moe", *layer("meta", tokens, experts, 2, 256, 128))
+        assert len(planned) == 5
+        return scratch_bytes(planned)
 
     rows = 2 * 65536 * (256 + 128 + 256) * 2
     assert rows < scratch(65536, 8) < scratch(65536, 4096) < 1.02 * rows

@@ -11,13 +11,19 @@ import torch
 
 COARSE = 2.0**-9
 
+
+def _times_sigmoid(x, logit):
+    root = torch.exp(logit.clamp(max=0) / 2)  # Its square may be subnormal where the result is not.
+    return torch.where(logit < -100, x * root * root, x * torch.sigmoid(logit))
+
+
 # Written apart from the library's, and without cancellation in the negative tail.
 POINTWISE = {
     "relu": torch.relu,
     "relu2": lambda x: x.relu().square(),
     "gelu": lambda x: x * torch.special.erfc(-x / 2**0.5) / 2,
-    "gelu_tanh": lambda x: x * torch.sigmoid(2 * (2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)),
-    "silu": lambda x: x * torch.sigmoid(x),
+    "gelu_tanh": lambda x: _times_sigmoid(x, 2 * (2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)),
+    "silu": lambda x: _times_sigmoid(x, x),
 }
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 ACTIVATIONS = (None, *POINTWISE, *GATED)
@@ -35,9 +41,12 @@ def unit(depth, dtype):
 
 
 def _through(function, x):
-    """The slope times the slack, taken over the interval so that a kink or a flat spot is no special case."""
+    """The slope times the slack. It is the steeper of the local slope, taken over the interval so that a kink is no
+    special case, and the slope from the origin. At a flat spot the former alone would ask for an exact function.
+    """
     value = function(x.value)
-    return Bounded(value, torch.maximum(*[(function(x.value + step) - value).abs() for step in (x.slack, -x.slack)]))
+    local = torch.maximum(*[(function(x.value + step) - value).abs() for step in (x.slack, -x.slack)])
+    return Bounded(value, torch.maximum(local, (value / x.value).abs().nan_to_num(0) * x.slack))
 
 
 def activated(x, activation):

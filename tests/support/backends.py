@@ -22,9 +22,8 @@ ON_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs an H100 or H200")
 
-OPS = [
-    op for name in registrations.__all__ for op in vars(getattr(registrations, name)).values() if isinstance(op, JitOp)
-]
+_MODULES = [getattr(registrations, name) for name in registrations.__all__]
+OPS = list({op.name: op for module in _MODULES for op in vars(module).values() if isinstance(op, JitOp)}.values())
 
 
 def _interpret(op, *args, **kwargs):

@@ -50,7 +50,8 @@ class Configuration(NamedTuple):
 
     def allows(self, gated=False, scales_each_col=False):
         """Whether the planner may choose the tile for such a problem."""
-        kind = choice.Kind(self.hopper, self.dtype.itemsize, self.quantizes, gated, scales_each_col, self.tile.rows)
+        size = self.dtype.itemsize
+        kind = choice.Kind(self.hopper, size, self.quantizes, gated, scales_each_col, False, self.tile.rows)
         return self.tile in choice.candidates(kind)
 
     def __str__(self):

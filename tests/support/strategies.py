@@ -153,8 +153,3 @@ class Epilogue(NamedTuple):
 def epilogues(dtype, activations=ACTIVATIONS):
     terms = st.sampled_from((dtype, None, torch.float32))
     return st.builds(Epilogue, terms, terms, st.sampled_from(activations))
-
-
-def activations_for(out_dtype):
-    """In 32 or 64 bits those with a minimum come gated only: `test_activations.py` pins what happens there."""
-    return [name for name in ACTIVATIONS if out_dtype in HALF or name not in GATED.values()]

@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 # Least-squares fits of the normal tail at Chebyshev nodes in 0 <= x <= 14, highest power first.
+# Both give 16 times the tail, which stays normal for as long as the result does.
 # tail = 2^P(x), within 1e-4 of its value where fp16 can hold it and 5e-4 beyond.
 _COARSE = tl.constexpr(
     (
@@ -16,7 +17,7 @@ _COARSE = tl.constexpr(
         -0.0522793549,
         -0.460550504,
         -1.15030521,
-        -1.0000637,
+        2.9999363,
     )
 )
 # tail = t * 2^(P(t) - x^2 * log2(e) / 2) with t = 1 / (1 + 5x / 16), within 2e-8.
@@ -31,7 +32,7 @@ _FINE = tl.constexpr(
         0.509384446,
         0.527365702,
         1.44783919,
-        -3.00403485,
+        0.99596515,
     )
 )
 
@@ -60,13 +61,14 @@ def _gelu(x: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
             tail = t * tl.exp2(_polynomial(t, _FINE) - 0.7213475204444817 * size * size)
         else:
             tail = tl.exp2(_polynomial(size, _COARSE))
-        result = _relu(x) - size * tail
+        result = _relu(x) - size * 0.0625 * tail
     return result
 
 
 @triton.jit
 def _times_sigmoid(x: tl.tensor, logit: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp2(logit * -1.4426950408889634))
+    """Both sides are scaled down, so that the exponential stays finite for as long as the result is normal."""
+    return x * 0.0078125 / (0.0078125 + tl.exp2(logit * -1.4426950408889634 - 7))
 
 
 @triton.jit

@@ -45,7 +45,12 @@ def _quantize_tile(x: tl.tensor, form: Form, schedule: Schedule, work: Work, POW
 
 @triton.jit
 def quantize_tiles(
-    source: Matrix, forms: tl.tuple, schedule: Schedule, PATCH: tl.constexpr, POWER_OF_TWO: tl.constexpr, DEPENDENT: tl.constexpr
+    source: Matrix,
+    forms: tl.tuple,
+    schedule: Schedule,
+    PATCH: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """Reads a tile once, and writes it in each of `forms`."""
     work = locate(schedule, tl.program_id(0))
