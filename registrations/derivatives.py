@@ -1,6 +1,7 @@
 """The parts of the products' derivatives that they share. All are made of differentiable ops."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ def add_up(terms: Iterable[Tensor | None]) -> Any:
 
 def as_rows(x: Tensor) -> Tensor:
     """[..., K] as [rows, K]."""
-    return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def sum_to(grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -75,9 +76,12 @@ class Epilogue(NamedTuple):
         bias_like, residual_like = [None if x is None else (x.shape, x.dtype) for x in (bias, residual)]
         return Epilogue(bias_like, residual_like, activation)
 
-    def inner_gradient(self, grad: Tensor | None, grad_saved: Tensor | None, saved: Tensor) -> Any:
-        """The product's gradient. `saved` is an output too, so a second derivative brings a gradient for it."""
-        if self.activation is None:
+    def inner_gradient(self, grad: Tensor | None, grad_saved: Tensor | None, saved: Tensor | None) -> Any:
+        """The product's gradient. `saved` is an output too, so a second derivative brings a gradient for it.
+
+        Where only the residual needs a gradient `saved` may be None, and then the result is of no use.
+        """
+        if self.activation is None or saved is None:
             return grad
         return add_up([None if grad is None else pull_back(grad, saved, self.activation), grad_saved])
 
@@ -90,7 +94,8 @@ class Epilogue(NamedTuple):
         """The result's tangent, and with an activation that of `saved` too. `terms` add up to the latter."""
         (shape, dtype), change = result, add_up(terms)
         if self.activation is None:
-            return add_up([change, dresidual]).to(dtype).expand(shape).contiguous()
+            total = add_up([change, dresidual]).to(dtype).expand(shape)
+            return total.clone(memory_format=torch.contiguous_format)  # Never an input's own tangent.
         change = torch.zeros_like(saved) if change is None else change.to(dtype).expand(saved.shape).contiguous()
         return add_up([push_forward(change, saved, self.activation), dresidual]).to(dtype), change
 

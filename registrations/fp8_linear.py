@@ -151,7 +151,7 @@ def fp8_linear_saving(
 
 
 def _gradients_output(grad: Tensor, weight: Tensor, x: Tensor, x_scale: Tensor, *, of_x: bool) -> tuple[Tensor, Tensor]:
-    return grad.new_empty(x.shape if of_x else 0), weight.new_empty(weight.shape)
+    return grad.new_empty(x.shape if of_x else 0), torch.empty_like(weight)
 
 
 def _gradients_reference(
@@ -175,12 +175,14 @@ def fp8_linear_gradients(
     return launches + plan_matmul(out[1], Factor(cols.data, cols.scale), [Factor(x, x_scale).mT])
 
 
-def _save(ctx: Any, _: Sequence[bool], output: tuple[Tensor, ...], x: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-    weight, scale, bias, residual, activation, _keeps_x = args
+def _save(ctx: Any, needs: Sequence[bool], output: Any, x: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+    weight, scale, bias, residual, activation, keeps_x = args
     ctx.epilogue = derivatives.Epilogue.of(bias, residual, activation)
     exact = tangents_active()  # A tangent cannot be laid over the expanded zero.
-    ctx.mark_non_differentiable(*output[2 : 5 if exact else 4], *output[1 : 1 if activation else 2])
-    return weight, scale, *output[1:4], x if exact else output[4]
+    _, saved, data, data_scale, link = output
+    ctx.mark_non_differentiable(data, data_scale, *[link] * (exact or not keeps_x), *[saved] * (not activation))
+    weights = (weight, scale) if needs[0] or needs[1] else (None, None)
+    return *weights, saved if any(needs[:4]) else None, data, data_scale, x if exact else link
 
 
 def _backward(ctx: Any, grad: Tensor | None, grad_saved: Tensor | None, *others: Tensor | None) -> list[Tensor | None]:

@@ -68,15 +68,16 @@ def _save(
     ctx: Any, needs: Sequence[bool], output: tuple[Tensor, Tensor], x: Tensor, *args: Any
 ) -> tuple[Tensor | None, ...]:
     ctx.epilogue = derivatives.Epilogue.of(None, None, args[4])
-    return output[1], x if needs[1] or needs[2] else None, *args[:4]
+    ctx.turned = [(weight.shape[::-1], weight.stride()[::-1]) for weight in args[:2]]
+    return output[1], x if needs[1] or needs[2] else None, *(args[:4] if needs[0] else [None] * 4)
 
 
 def _backward(ctx: Any, grad: Tensor | None, grad_saved: Tensor | None) -> list[Tensor | None]:
     (saved, x, w_gate, w_up, gate_scale, up_scale), needs = ctx.saved_tensors, ctx.needs_input_grad
     gate, up = halves(ctx.epilogue.inner_gradient(grad, grad_saved, saved))
     grads = [input_gradient(gate, w_gate, gate_scale, input_gradient(up, w_up, up_scale)) if needs[0] else None]
-    for needed, half in zip(needs[1:3], (gate, up), strict=True):
-        grads.append(derivatives.gemm(derivatives.as_rows(half).t(), derivatives.as_rows(x)) if needed else None)
+    for needed, half, layout in zip(needs[1:3], (gate, up), ctx.turned, strict=True):
+        grads.append(derivatives.right_gradient(x, half, *layout).t() if needed else None)
     return grads
 
 

@@ -91,7 +91,7 @@ gemm_out = _define("dgjit::gemm_out", output=_check_out, mutates=["out"], may_al
 def _save(ctx: Any, needs: Sequence[bool], output: Any, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     bias, residual, activation, _ = rest
     ctx.call = derivatives.Epilogue.of(bias, residual, activation), a.shape, b.shape, b.stride(), a.dtype
-    return a if needs[1] else None, b if needs[0] else None, output[1] if activation else None
+    return a if needs[1] else None, b if needs[0] else None, output[1] if activation and True in needs[:3] else None
 
 
 def _backward(ctx: Any, grad: Tensor | None, grad_saved: Tensor | None = None) -> list[Tensor | None]:

@@ -23,9 +23,8 @@ def check_weight(name: str, weight: Tensor, scale_name: str, scale: Tensor | Non
 
 def fp8_operands(x: Tensor, weight: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """The values that an FP8 layer multiplies, in fp32."""
-    return through_fp8(x, (1, BLOCK)), through_fp8(weight, (BLOCK, BLOCK)) if scale is None else dequantize(
-        weight, scale
-    )
+    real = through_fp8(weight, (BLOCK, BLOCK)) if scale is None else dequantize(weight, scale)
+    return through_fp8(x, (1, BLOCK)), real
 
 
 def real_weight(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -86,9 +86,9 @@ scaled_gemm_out = _define("dgjit::scaled_gemm_out", output=_check_out, mutates=[
 )
 
 
-def _save(ctx: Any, _: Sequence[bool], output: Any, *args: Any) -> tuple[Tensor | None]:
+def _save(ctx: Any, needs: Sequence[bool], output: Any, *args: Any) -> tuple[Tensor | None]:
     ctx.epilogue, ctx.b_is_vector = derivatives.Epilogue.of(*args[4:7]), args[1].dim() == 1
-    return (output[1] if ctx.epilogue.activation else None,)
+    return (output[1] if ctx.epilogue.activation and needs[4] else None,)
 
 
 def _backward(ctx: Any, grad: Tensor | None, grad_saved: Tensor | None = None) -> list[Tensor | None]:

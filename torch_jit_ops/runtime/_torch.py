@@ -45,13 +45,8 @@ def without_autocast(device_type: str) -> Any:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(getattr(_C.DispatchKey, f"Autocast{device_type.upper()}")))
 
 
-def single_level_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` for one level of autograd; the dispatcher walks `torch.func`'s other levels."""
-    base: Any = super(torch.autograd.Function, function)
-    apply: Callable[..., Any] = base.apply
-    return apply
-
-
+# An autograd function for one level of autograd; the dispatcher walks `torch.func`'s other levels.
+SingleLevelFunction = torch.autograd.function._SingleLevelFunction
 single_level = enable_single_level_autograd_function
 
 
@@ -63,6 +58,10 @@ def grad_modes() -> tuple[bool, bool]:
 def restored_grad_modes(modes: tuple[bool, bool]) -> Iterator[None]:
     with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
         yield
+
+
+def tangents_enabled() -> Any:
+    return forward_ad._set_fwd_grad_enabled(True)
 
 
 def key_compile_caches(name: str, fingerprint: Callable[[], str]) -> None:

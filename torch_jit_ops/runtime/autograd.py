@@ -39,6 +39,14 @@ def missing_gradient(name: str) -> Gradient:
     return Gradient(lambda *_: (), backward)
 
 
+def _without_tangent(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """Drops the innermost level's tangent only."""
+    if tensor is None:
+        return None
+    primal, tangent = torch.autograd.forward_ad.unpack_dual(tensor)
+    return tensor if tangent is None else primal
+
+
 def recorder(
     name: str,
     gradient: Gradient,
@@ -65,7 +73,8 @@ def recorder(
         if tangents:
             first = output if isinstance(output, torch.Tensor) else output[0]
             ctx.like = first.shape, first.dtype
-            ctx.save_for_forward(*saved)
+            with _torch.restored_grad_modes(modes):
+                ctx.save_for_forward(*map(_without_tangent, saved))
         return output
 
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -75,11 +84,13 @@ def recorder(
     def jvp(ctx: Any, *tangents: torch.Tensor | None) -> Any:
         if gradient.jvp is None:
             raise NotImplementedError(f"{name} has no forward-mode derivative")
-        return gradient.jvp(ctx, *tangents[:-1])
+        with _torch.tangents_enabled():  # PyTorch turns them off here, which makes `jvp` of `jvp` zero.
+            return gradient.jvp(ctx, *tangents[:-1])
 
     methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
     title = name.partition("::")[2].title().replace("_", "")
-    apply = _torch.single_level_apply(type(title, (torch.autograd.Function,), methods))
+    function: Any = type(title, (_torch.SingleLevelFunction,), methods)
+    apply = function.apply
 
     def record(keys: Any, args: Args) -> Any:
         if instead and (result := instead(*args)) is not None:

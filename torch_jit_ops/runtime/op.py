@@ -17,6 +17,9 @@ from .target import Target, device_target
 
 Planner = Callable[..., Sequence[Launch]]
 
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
 
 class JitOp:
     """An op whose kernels compile on its first real call. Made by `jit_op`."""
@@ -34,6 +37,7 @@ class JitOp:
         self.name, self.planner, self.output, self.reference = name, planner, output, reference
         self.signature = Signature(output, mutates)
         self._may_alias = may_alias
+        self._autocasts: list[int] = []
         self._cache = dispatch.PlanCache()
         self._call, entry = dispatch.generate(
             self.signature, self._cache, depends_on, miss=self._miss, record=self._record, redispatch=self._redispatch
@@ -72,17 +76,14 @@ class JitOp:
         self._node = self._redispatch
 
     def register_autocast(self, *names: str) -> None:
-        """Under autocast, cast these arguments to its dtype where they are fp32, fp16 or bf16."""
-        indices = {self.signature.names.index(name) for name in names}
+        """Under autocast, cast these arguments to its dtype where they are fp32, fp16 or bf16, and none is fp64."""
+        self._autocasts = sorted(map(self.signature.names.index, names))
 
         def cast(device_type: str, *args: Any, **kwargs: Any) -> Any:
-            dtype, eligible = torch.get_autocast_dtype(device_type), (torch.float32, torch.float16, torch.bfloat16)
             with _torch.without_autocast(device_type):
-                given = enumerate(self.signature.join(args, kwargs))
-                cast = [x.to(dtype) if i in indices and x is not None and x.dtype in eligible else x for i, x in given]
-                return self.signature.call(self.op, cast)
+                return self.signature.call(self.op, self._autocast(device_type, self.signature.join(args, kwargs)))
 
-        for device_type in ("cpu", "cuda"):
+        for device_type in _AUTOCAST_DEVICES:
             self.library.impl(self._short_name, functools.partial(cast, device_type), f"Autocast{device_type.upper()}")
 
     def register_vmap(self, rule: Callable[..., Any]) -> None:
@@ -90,7 +91,11 @@ class JitOp:
 
         def complete(info: Any, dims: Sequence[int | None], *args: Any, **kwargs: Any) -> Any:
             dims = (*dims, *[None] * (self.signature.positional - len(dims)))
-            return self.signature.call(rule, self.signature.join(args, kwargs), info, dims)
+            args = self.signature.join(args, kwargs)
+            device_type = next(x for x in args if isinstance(x, torch.Tensor)).device.type
+            if device_type in _AUTOCAST_DEVICES and torch.is_autocast_enabled(device_type):  # It comes after vmap.
+                args = self._autocast(device_type, args)
+            return self.signature.call(rule, args, info, dims)
 
         torch.library.register_vmap(self.name, complete, lib=self.library)
         self._traced.append(rule)
@@ -111,6 +116,16 @@ class JitOp:
             return Plan(inputs, [out], self.signature.call(self.planner, specs, out))
         outputs = tuple(TensorSpec.of(x, target, slot) for slot, x in enumerate(result or (), len(inputs)))
         return Plan(inputs, outputs, self.signature.call(self.planner, specs, *[outputs] * bool(outputs)))
+
+    def _autocast(self, device_type: str, args: Args) -> Args:
+        dtype, cast = torch.get_autocast_dtype(device_type), list(args)
+        for i in self._autocasts:
+            given = None if args[i] is None else args[i].dtype
+            if given is torch.float64:
+                return args
+            if given is not dtype and given in _AUTOCAST_DTYPES:
+                cast[i] = args[i].to(dtype)
+        return tuple(cast)
 
     def _miss(self, key: tuple[Any, ...], args: Args) -> Any:
         device, stream = key[1:3]
