@@ -3,13 +3,15 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._guards import TracingContext
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A CPU-only build of PyTorch has neither, and never needs them.
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
@@ -26,9 +28,22 @@ PLAIN_CUDA = frozenset({_plain.raw_repr(), (_plain | _C.DispatchKeySet(_C.Dispat
 TANGENTS_ACTIVE = "_jit_forward_ad._current_level >= 0"
 
 
-def tangents_active() -> bool:
-    """Whether forward-mode differentiation is under way."""
+def eager_tangents_active() -> bool:
     return forward_ad._current_level >= 0
+
+
+def tangents_active() -> bool:
+    """Whether forward-mode differentiation is under way. A graph from Dynamo starts it without telling Python."""
+    if forward_ad._current_level >= 0:
+        return True
+    if TracingContext.try_get() is None:
+        stack = _C._functorch.get_interpreter_stack()
+        return stack is not None and any(level.key() == _C._functorch.TransformType.Jvp for level in stack)
+    try:
+        _C._exit_dual_level(level=_C._enter_dual_level())
+    except RuntimeError:  # Levels do not nest.
+        return True
+    return False
 
 
 def fp32_matmul_precision() -> str:
@@ -45,8 +60,13 @@ def without_autocast(device_type: str) -> Any:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(getattr(_C.DispatchKey, f"Autocast{device_type.upper()}")))
 
 
-# An autograd function for one level of autograd; the dispatcher walks `torch.func`'s other levels.
-SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+def single_level_apply(name: str, methods: dict[str, Any]) -> Callable[..., Any]:
+    """The `apply` of a new autograd function for one level; the dispatcher walks `torch.func`'s other levels."""
+    methods = methods | {"_compiled_autograd_key": vars(torch.autograd.Function)["_compiled_autograd_key"]}
+    function: Any = type(name, (torch.autograd.function._SingleLevelFunction,), methods)
+    return function.apply
+
+
 single_level = enable_single_level_autograd_function
 
 
@@ -64,6 +84,17 @@ def tangents_enabled() -> Any:
     return forward_ad._set_fwd_grad_enabled(True)
 
 
+def hidden_from_dynamo(function: Function) -> Function:
+    """Keep Dynamo from compiling `function` and what it calls, when it runs between the graphs of compiled code.
+
+    Unlike `torch.compiler.disable`, this neither wraps the function nor imports Dynamo.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def key_compile_caches(name: str, fingerprint: Callable[[], str]) -> None:
     """Make `torch.compile`'s caches, which ignore an op's Python code, depend on `fingerprint`."""
     if config := sys.modules.get("torch._inductor.config"):
@@ -71,6 +102,9 @@ def key_compile_caches(name: str, fingerprint: Callable[[], str]) -> None:
 
 
 def compiling_corrupts_dtypes() -> bool:
-    """Whether AOTInductor is compiling, in a release where it hands an op another dtype than it was given."""
+    """Whether AOTInductor is compiling, in a release where it hands an op another dtype than it was given.
+
+    Up to 2.11 its proxy executor reads the export format's number for a dtype as c10's (pytorch/pytorch#173562).
+    """
     inductor = sys.modules.get("torch._inductor.virtualized")
-    return bool(inductor and inductor.V.aot_compilation and torch.__version__ < "2.14")
+    return bool(inductor and inductor.V.aot_compilation and torch.__version__ < "2.12")

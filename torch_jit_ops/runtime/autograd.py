@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import _torch
-from ._torch import tangents_active, transforms_active
+from ._torch import eager_tangents_active, tangents_active, transforms_active
 
 __all__ = ["Gradient", "is_differentiated", "tangents_active", "transforms_active"]
 
@@ -43,7 +43,7 @@ def _without_tangent(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """Drops the innermost level's tangent only."""
     if tensor is None:
         return None
-    primal, tangent = torch.autograd.forward_ad.unpack_dual(tensor)
+    primal, tangent = torch.autograd.forward_ad.unpack_dual(tensor, level=0)
     return tensor if tangent is None else primal
 
 
@@ -77,6 +77,7 @@ def recorder(
                 ctx.save_for_forward(*map(_without_tangent, saved))
         return output
 
+    @_torch.hidden_from_dynamo
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         found = gradient.backward(ctx, *grads) if any(grad is not None for grad in grads) else ()
         return (*found, *[None] * (len(ctx.needs_input_grad) - len(found)))
@@ -89,13 +90,12 @@ def recorder(
 
     methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
     title = name.partition("::")[2].title().replace("_", "")
-    function: Any = type(title, (_torch.SingleLevelFunction,), methods)
-    apply = function.apply
+    apply = _torch.single_level_apply(title, methods)
 
     def record(keys: Any, args: Args) -> Any:
         if instead and (result := instead(*args)) is not None:
             return result
-        if keys.raw_repr() in _torch.PLAIN_CUDA and not tangents_active() and not transforms_active():
+        if keys.raw_repr() in _torch.PLAIN_CUDA and not eager_tangents_active() and not transforms_active():
             return apply(*args, None)
         with _torch.single_level():
             return apply(*args, (keys, _torch.grad_modes()))
@@ -107,4 +107,4 @@ def is_differentiated(tensor: torch.Tensor) -> bool:
     """Whether a gradient or a tangent of `tensor` is being recorded."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return tangents_active() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    return tangents_active() and torch.autograd.forward_ad.unpack_dual(tensor, level=0).tangent is not None

@@ -50,7 +50,11 @@ def entry(_jit_keys, {parameters}):
 """
 
 _LAUNCH = """_jit_device = _jit_current_device()
-    {read_addresses}
+    try:
+        {read_addresses}
+    except AttributeError:  # A tensor is None. Unlike a test, a handler takes no time.
+        _jit_check_devices({arguments})
+        raise
     _jit_key = (_jit_settings.current, _jit_device, _jit_current_stream(_jit_device), {key})
     _jit_run = _jit_local.plans.get(_jit_key)
     if _jit_run is None:
@@ -97,9 +101,10 @@ def generate(
         "current_stream": _torch.current_stream,
         "settings": settings,
         "local": cache,
+        "check_devices": signature.check_devices,
         "depends_on": depends_on,
         **slow_paths,
     }
     namespace: dict[str, Any] = {f"_jit_{name}": value for name, value in scope.items()}
     exec(compile(source, "<torch_jit_ops dispatch>", "exec"), namespace)
-    return namespace["call"], namespace["entry"]
+    return _torch.hidden_from_dynamo(namespace["call"]), _torch.hidden_from_dynamo(namespace["entry"])

@@ -20,6 +20,9 @@ Planner = Callable[..., Sequence[Launch]]
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+# The code that shapes a compiled graph. It is one list, as one op's gradient may call any other op.
+_traced: list[Callable[..., Any]] = [autograd.recorder]
+
 
 class JitOp:
     """An op whose kernels compile on its first real call. Made by `jit_op`."""
@@ -40,9 +43,9 @@ class JitOp:
         self._autocasts: list[int] = []
         self._cache = dispatch.PlanCache()
         self._call, entry = dispatch.generate(
-            self.signature, self._cache, depends_on, miss=self._miss, record=self._record, redispatch=self._redispatch
+            self.signature, self._cache, depends_on, miss=self._miss, record=self._record, redispatch=self._pass_on
         )
-        self._traced: list[Callable[..., Any]] = [output]
+        _traced.append(output)
         self._node = autograd.recorder(name, autograd.missing_gradient(name), self._call, self._redispatch)
 
         namespace, _, self._short_name = name.partition("::")
@@ -69,7 +72,7 @@ class JitOp:
         """
         gradient = gradient or autograd.missing_gradient(self.name)
         self._node = autograd.recorder(self.name, gradient, self._call, self._redispatch, instead)
-        self._traced += filter(None, (gradient.save, gradient.backward, gradient.jvp, instead))
+        _traced.extend(filter(None, (gradient.save, gradient.backward, gradient.jvp, instead)))
 
     def register_constant(self) -> None:
         """Declare that the op's results are constants to autograd, like those of `argmax`."""
@@ -79,6 +82,7 @@ class JitOp:
         """Under autocast, cast these arguments to its dtype where they are fp32, fp16 or bf16, and none is fp64."""
         self._autocasts = sorted(map(self.signature.names.index, names))
 
+        @_torch.hidden_from_dynamo
         def cast(device_type: str, *args: Any, **kwargs: Any) -> Any:
             with _torch.without_autocast(device_type):
                 return self.signature.call(self.op, self._autocast(device_type, self.signature.join(args, kwargs)))
@@ -89,6 +93,7 @@ class JitOp:
     def register_vmap(self, rule: Callable[..., Any]) -> None:
         """As `torch.library.register_vmap`, but `rule` gets every argument and a dim for each positional one."""
 
+        @_torch.hidden_from_dynamo
         def complete(info: Any, dims: Sequence[int | None], *args: Any, **kwargs: Any) -> Any:
             dims = (*dims, *[None] * (self.signature.positional - len(dims)))
             args = self.signature.join(args, kwargs)
@@ -98,7 +103,7 @@ class JitOp:
             return self.signature.call(rule, args, info, dims)
 
         torch.library.register_vmap(self.name, complete, lib=self.library)
-        self._traced.append(rule)
+        _traced.append(rule)
 
     def allocate(self, args: Args) -> Any:
         """Check the arguments and allocate the result."""
@@ -143,6 +148,7 @@ class JitOp:
         self._cache.keep(key, run)
         return run(addresses, args) if self.signature.mutated else run(addresses)
 
+    @_torch.hidden_from_dynamo
     def _on_cpu(self, *args: Any, **kwargs: Any) -> Any:
         if self.reference is None:
             raise NotImplementedError(f"{self.name} has no CPU reference; move its tensors to a GPU")
@@ -153,19 +159,24 @@ class JitOp:
             self.signature.call(self.reference, args, *([] if result is None else [result]))
         return result
 
+    @_torch.hidden_from_dynamo
     def _fake(self, *args: Any, **kwargs: Any) -> Any:
         args = self.signature.join(args, kwargs)
-        _torch.key_compile_caches(f"torch.ops.{self.op}", lambda: fingerprint(self._traced))
+        _torch.key_compile_caches(__name__, lambda: fingerprint(_traced))
         for name, value in zip(self.signature.names, args, strict=True):
             if isinstance(value, torch.dtype) and _torch.compiling_corrupts_dtypes():
                 raise NotImplementedError(
                     f"{name} is {value}, and AOTInductor of PyTorch {torch.__version__} would pass another dtype; "
-                    f"leave {name} out, or use PyTorch 2.14 or newer"
+                    f"leave {name} out, or use PyTorch 2.12 or newer"
                 )
         return self.allocate(args)
 
     def _redispatch(self, keys: Any, args: Args) -> Any:
         return self.signature.call(_torch.below_autograd, args, self.op, keys)
+
+    def _pass_on(self, keys: Any, args: Args) -> Any:
+        """For a call that is not a plain one on a GPU. The warm path's test for tangents misses those of a graph."""
+        return self._record(keys, args) if _torch.tangents_active() else self._redispatch(keys, args)
 
     def _record(self, keys: Any, args: Args) -> Any:
         if self.signature.mutated:
@@ -176,7 +187,11 @@ class JitOp:
                         "and has no gradient; detach it, or use torch.no_grad()"
                     )
             return self._redispatch(keys, args)
-        return self._node(keys, args)
+        try:
+            return self._node(keys, args)
+        except AttributeError:
+            self.signature.check_devices(args)  # Perhaps a tensor was None. Asking beforehand would take time.
+            raise
 
 
 def jit_op(
