@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..runtime.autograd import is_differentiated, transforms_active
+from ..runtime.autograd import tangents_active, transforms_active
 
 aten = torch.ops.aten
 
@@ -18,7 +18,7 @@ class Pointwise(NamedTuple):
 
 
 def _silu_slope(change: Tensor, x: Tensor) -> Tensor:
-    if not (is_differentiated(x) or is_differentiated(change) or transforms_active()):
+    if not (torch.is_grad_enabled() or transforms_active() or tangents_active()):
         return aten.silu_backward(change, x)  # One kernel, but without a derivative of its own.
     sigmoid = x.sigmoid()
     return change * sigmoid * (1 + x * (1 - sigmoid))

@@ -21,6 +21,15 @@ def surely(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
+def known(condition: Any) -> bool:
+    """Whether `condition` holds for every size that a graph serves. Never adds a guard."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def require(condition: Any, message: Callable[[], str]) -> None:
     """Raise ValueError unless `condition` holds. One that depends on data is checked when the graph runs."""
     if condition is not True:

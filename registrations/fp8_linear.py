@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from ..planning.choice import QUANTIZING_ROWS
 from ..planning.copies import zero_fill
 from ..planning.problem import BLOCK, Factor
 from ..planning.quantize import Quantized, plan_quantize, quantized, scratch_for
 from ..runtime import Gradient, Launch, TensorSpec, jit_op
 from ..runtime.autograd import is_differentiated, tangents_active, transforms_active
-from . import batching, derivatives, quantize
+from . import batching, derivatives
 from .activations import GATED
 from .checks import FLOATS, HALF, check_operand
 from .linear import check_weight, fp8_operands, input_gradient, real_weight
 from .product import Result, count_flops, describe_result, factor, plan_matmul, write_reference
-from .scales import FP8, check_gated_blocks, dequantize, quantize_reference, refuse_gradients, through_fp8
+from .scales import FP8, blocks_in, check_gated_blocks, dequantize, quantize_reference, refuse_gradients, through_fp8
 
 _BY_TOKENS = (BLOCK, 1)
 
@@ -109,20 +110,33 @@ def _output_and_saved(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The result, the pre-activation, and `x` [tokens, K] in FP8 with its scales. What is not needed is empty.
 
+    The scales are flat: PyTorch would guard on whether a dimension of `ceil(tokens / 128)` is 1.
     The last output is one zero, expanded to the shape of `x`. Its gradient goes to `x`, which gives
     second derivatives a way back without keeping `x`.
     """
     result = _describe(x, weight, weight_scale, bias, residual, activation)
     kept = x if keeps_x else x[:0]
     saved = x.new_empty(result.saved_shape if activation else 0)
-    return result.allocate(x), saved, *quantize.allocate(kept, _BY_TOKENS), x.new_empty_strided(kept.shape, (0, 0))
+    tokens, depth = kept.shape
+    data = torch.empty_permuted(kept.shape, (1, 0), dtype=FP8[0], device=x.device)
+    scale = x.new_empty(blocks_in(tokens) * depth, dtype=torch.float32)
+    return result.allocate(x), saved, data, scale, x.new_empty_strided(kept.shape, (0, 0))
+
+
+def _kept(data: Tensor, flat_scale: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return dequantize(data, flat_scale.reshape(blocks_in(data.shape[0]), data.shape[1]), dtype)
+
+
+def _kept_scale(data: TensorSpec, flat_scale: TensorSpec) -> TensorSpec:
+    (tokens, depth), (step,) = data.shape, flat_scale.strides
+    return flat_scale.as_strided((blocks_in(tokens), depth), (depth * step, step))
 
 
 def _saving_reference(out: tuple[Tensor, ...], x: Tensor, *tensors: Any, activation: str | None, keeps_x: bool) -> None:
     _reference(out[:2] if activation else out[0], x, *tensors, activation=activation)
     if keeps_x:
         for target, value in zip(out[2:4], quantize_reference(x, _BY_TOKENS), strict=True):
-            target.copy_(value)
+            target.copy_(value.reshape(target.shape))
         out[4].zero_()
 
 
@@ -140,12 +154,11 @@ def fp8_linear_saving(
 ) -> list[Launch]:
     a, launches = factor(x), list[Launch]()
     if keeps_x and x.numel():
-        rows = scratch_for(x, 1)
-        launches += [
-            zero_fill(out[4].as_strided((1, 1), (1, 1))),
-            *plan_quantize(x, [rows, Quantized(out[2], out[3], _BY_TOKENS)]),
-        ]
-        a = Factor(rows.data, rows.scale)
+        targets = [Quantized(out[2], _kept_scale(*out[2:4]), _BY_TOKENS)]
+        if x.shape[0] > QUANTIZING_ROWS:  # Fewer stay with the kernel that inference uses, and so keep its bits.
+            targets.insert(0, rows := scratch_for(x, 1))
+            a = Factor(rows.data, rows.scale)
+        launches += [zero_fill(out[4].as_strided((1, 1), (1, 1))), *plan_quantize(x, targets)]
     weights = _weights(weight, scale, activation, launches)
     return launches + plan_matmul(out[:2] if activation else out[0], a, weights, bias, residual, activation)
 
@@ -159,7 +172,7 @@ def _gradients_reference(
 ) -> None:
     if of_x:
         out[0].copy_(through_fp8(grad, (1, BLOCK)) @ through_fp8(weight, (BLOCK, BLOCK)))
-    out[1].copy_(through_fp8(grad, _BY_TOKENS).t() @ dequantize(x, x_scale))
+    out[1].copy_(through_fp8(grad, _BY_TOKENS).t() @ _kept(x, x_scale))
 
 
 @jit_op("dgjit::_fp8_linear_gradients", output=_gradients_output, reference=_gradients_reference)
@@ -172,12 +185,12 @@ def fp8_linear_gradients(
     if of_x:
         turned = quantized(weight.mT, BLOCK, launches)
         launches += plan_matmul(out[0], Factor(rows.data, rows.scale), [turned])
-    return launches + plan_matmul(out[1], Factor(cols.data, cols.scale), [Factor(x, x_scale).mT])
+    return launches + plan_matmul(out[1], Factor(cols.data, cols.scale), [Factor(x, _kept_scale(x, x_scale)).mT])
 
 
 def _save(ctx: Any, needs: Sequence[bool], output: Any, x: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
     weight, scale, bias, residual, activation, keeps_x = args
-    ctx.epilogue = derivatives.Epilogue.of(bias, residual, activation)
+    ctx.epilogue, ctx.keeps_x = derivatives.Epilogue.of(bias, residual, activation), keeps_x
     exact = tangents_active()  # A tangent cannot be laid over the expanded zero.
     _, saved, data, data_scale, link = output
     ctx.mark_non_differentiable(data, data_scale, *[link] * (exact or not keeps_x), *[saved] * (not activation))
@@ -192,13 +205,14 @@ def _backward(ctx: Any, grad: Tensor | None, grad_saved: Tensor | None, *others:
     inner = ctx.epilogue.inner_gradient(grad, grad_saved, saved)
     dx = dweight = None
     if needs[1]:
+        if not ctx.keeps_x:
+            raise RuntimeError("weight needs a gradient, but was frozen when this call was traced; trace it again")
         dx, dweight = fp8_linear_gradients(inner, weight, x, x_scale, of_x=needs[0])
         if transforms_active() or any(map(is_differentiated, (inner, weight, link))):
-            real_x = dequantize(x, x_scale, inner.dtype) + (link - link.detach())
+            real_x = _kept(x, x_scale, inner.dtype) + (link - link.detach())
             dweight = derivatives.differentiated_like(dweight, derivatives.gemm(inner.t(), real_x))
-            dx = (
-                derivatives.differentiated_like(dx, derivatives.gemm(inner, weight.to(inner.dtype))) if needs[0] else dx
-            )
+            if needs[0]:
+                dx = derivatives.differentiated_like(dx, derivatives.gemm(inner, weight.to(inner.dtype)))
     elif needs[0]:
         dx = fp8_linear(inner, weight.t()) if scale is None else input_gradient(inner, weight, scale)
     dx = derivatives.add_up([dx, others[-1]]) if needs[0] else None
@@ -243,5 +257,5 @@ batching.register_one_by_one(fp8_linear_saving)
 batching.register_one_by_one(fp8_linear_gradients)
 count_flops(fp8_linear, fp8_linear_saving)
 register_flop_formula(fp8_linear_gradients.packet)(
-    lambda grad, weight, *_, of_x, **__: 2 * (1 + of_x) * grad[0] * weight.numel()
+    lambda grad, weight, *_, of_x, **__: 2 * (1 + of_x) * grad[0] * weight[0] * weight[1]
 )

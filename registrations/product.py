@@ -1,5 +1,6 @@
 """What the ops of the form `activation(a @ b + bias) + residual` share: result, reference and plan."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -138,6 +139,6 @@ def count_flops(*ops: JitOp) -> None:
             shape = given.pop("out", None) if out_shape is None else out_shape
             shape = shape if isinstance(shape, torch.Size) else shape[0]
             gates = 2 if given["activation"] in GATED else 1
-            return 2 * gates * shape.numel() * next(iter(given.values()))[-1]
+            return 2 * gates * math.prod(shape) * next(iter(given.values()))[-1]
 
         register_flop_formula(op.packet)(formula)

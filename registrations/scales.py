@@ -1,6 +1,7 @@
 """FP8 data with scales: the checks, and quantising and dequantising in plain PyTorch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from ..planning.problem import BLOCK
 from ..planning.quantize import WHOLE
 from ..runtime.autograd import is_differentiated
 from .activations import GATED
-from .checks import FLOATS, check_broadcasts, check_dtype, require, surely
+from .checks import FLOATS, check_broadcasts, check_dtype, known, require, surely
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALES = (*FLOATS, torch.float8_e8m0fnu)
@@ -18,6 +19,12 @@ SCALES = (*FLOATS, torch.float8_e8m0fnu)
 
 def blocks_in(extent: int) -> int:
     return (extent + BLOCK - 1) // BLOCK
+
+
+def _is_one_of(size: int, options: Sequence[int]) -> Any:
+    """A match that is known already comes first: trying the other options would put a guard on M."""
+    matches = [size == option for option in reversed(options)]
+    return any(map(known, matches)) or any(map(surely, matches)) or matches[0]
 
 
 def check_scale(name: str, scale: Tensor | None, operand: Tensor, k_dim: int | None = -1) -> None:
@@ -40,7 +47,7 @@ def check_scale(name: str, scale: Tensor | None, operand: Tensor, k_dim: int | N
     require(len(dims) <= scale.dim() <= operand.dim(), message)
     for dim, sizes in zip(dims, allowed, strict=True):
         size = scale.shape[dim]
-        require(any(surely(size == option) for option in reversed(sizes)) or size == sizes[-1], message)
+        require(_is_one_of(size, sizes), message)
     check_broadcasts(f"the batch of {name}", scale.shape[:-2], operand.shape[:-2])
 
 
