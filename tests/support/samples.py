@@ -1,0 +1,208 @@
+"""Sample calls of every op. A new op needs a row here, and its formula in `formulas`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from .accuracy import ACTIVATIONS
+from .backends import DEVICE
+from .formulas import FORMULAS
+
+F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+M, N, K = 48, 256, 384
+
+
+def randn(*shape, dtype=BF16, std=1.0):
+    """Drawn on the CPU, so that every device gets the same numbers."""
+    return (torch.randn(shape, dtype=F64) * std).to(dtype).to(DEVICE)
+
+
+def weight(*shape, dtype=BF16):
+    return randn(*shape, dtype=dtype, std=max(shape[-1], 1) ** -0.5)
+
+
+def scales(*shape):
+    return (torch.rand(shape) / 16 + 1 / 32).to(DEVICE)
+
+
+def blocks(extent):
+    return -(-extent // 128)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`make(m, n, k)` gives the tensors by name. Those named in `learns` have gradients."""
+
+    op: str
+    label: str
+    make: Callable
+    learns: str = ""
+    options: dict = field(default_factory=dict)
+
+    @property
+    def overload(self):
+        return getattr(torch.ops.dgjit, self.op).default
+
+    @property
+    def writes(self):
+        return self.op.endswith("_out")
+
+    @property
+    def counts_blocks_of_rows(self):
+        """Whether a result has `ceil(M / 128)` rows. PyTorch compiles a dimension of 1 apart from the other sizes."""
+        return self.options.get("block", [1])[0] == 128
+
+    def tensors(self, m=M, n=N, k=K, *, grad=False):
+        made = self.make(m, n, k)
+        return {name: x.requires_grad_(grad and name in self.learns.split()) for name, x in made.items()}
+
+    def row_dims(self):
+        """For each tensor that has M, its dimension."""
+        few, more = self.tensors(2), self.tensors(3)
+        return {name: dim for name, x in few.items() for dim in range(x.dim()) if x.shape[dim] != more[name].shape[dim]}
+
+    def __call__(self, tensors):
+        result = self.overload(**tensors, **self.options)
+        return tensors["out"] if self.writes else result
+
+    def formula(self, tensors):
+        wide = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items() if name != "out"}
+        return FORMULAS[self.op.removesuffix("_out")](**wide, **self.options)
+
+    def precision(self, tensors):
+        """The error of a result or a derivative over its largest element: a few roundings in the coarsest dtype."""
+        dtypes = {x.dtype for x in tensors.values() if x.is_floating_point()} | {self.options.get("out_dtype", F64)}
+        if "linear" in self.op and ("fp8" in self.op or E4M3 in dtypes):  # Gradients are quantised too.
+            return torch.finfo(E4M3).eps
+        dtypes = {BF16 if dtype.itemsize == 1 else dtype for dtype in dtypes}
+        return max(torch.finfo(dtype).eps * (2 if dtype.itemsize == 2 else 64) for dtype in dtypes)
+
+
+def _linear(m, n, k, dtype=BF16):
+    return {"a": randn(m, k, dtype=dtype), "b": weight(n, k, dtype=dtype).t()}
+
+
+def _terms(m, n, dtype=BF16, gated=False):
+    return {"bias": randn(n, dtype=dtype), "residual": randn(m, n // 2 if gated else n, dtype=dtype)}
+
+
+def _fp8_operands(m, n, k):
+    operands = {"a": randn(m, k, dtype=E4M3, std=16), "b": randn(n, k, dtype=E4M3).t()}
+    return operands | {"a_scale": scales(m, blocks(k)), "b_scale": scales(blocks(n), blocks(k)).t()}
+
+
+def _one_scale(m, n, k):
+    return _fp8_operands(m, n, k) | {"a_scale": scales(1, 1), "b_scale": scales()}
+
+
+def _trained(m, n, k):
+    return {"x": randn(m, k), "weight": weight(n, k, dtype=F32)}
+
+
+def _frozen(m, n, k):
+    return {"x": randn(m, k), "weight": randn(n, k, dtype=E4M3), "weight_scale": scales(blocks(n), blocks(k))}
+
+
+def _two_weights(m, n, k, dtype=BF16):
+    return {"x": randn(m, k, dtype=dtype), "w_gate": weight(n, k, dtype=dtype), "w_up": weight(n, k, dtype=dtype)}
+
+
+def _two_frozen(m, n, k):
+    gate, up = _frozen(m, n, k), _frozen(m, n, k)
+    weights = {"w_gate": gate["weight"], "w_up": up["weight"]}
+    return {"x": gate["x"], **weights, "gate_scale": gate["weight_scale"], "up_scale": up["weight_scale"]}
+
+
+def _mixed(m, n, k):
+    return {"a": randn(2, m, k, dtype=F16), "b": weight(n, k, dtype=F16).t(), **_terms(m, n, F32)}
+
+
+def _accumulating(operands):
+    return lambda m, n, k: {"out": randn(m, n), **operands(m, n, k), "residual": randn(m, n)}
+
+
+def _with_terms(operands, **how):
+    return lambda m, n, k: operands(m, n, k) | _terms(m, n, **how)
+
+
+def _input(m, _, k):
+    return {"x": randn(m, k)}
+
+
+GELU, SILU, SWIGLU = ({"activation": name} for name in ("gelu", "silu", "swiglu"))
+SAMPLES = [
+    Sample("gemm", "plain", _linear, "a b"),
+    Sample("gemm", "swiglu", _with_terms(_linear, gated=True), "a b bias residual", SWIGLU),
+    Sample("gemm", "fp32-terms", _mixed, "a b bias residual", GELU),
+    Sample("gemm", "out-dtype", _linear, "a b", {"out_dtype": F32}),
+    Sample("gemm_out", "residual", _accumulating(_linear)),
+    Sample("gated_linear", "bf16", _two_weights, "x w_gate w_up"),
+    Sample("gated_linear", "frozen", _two_frozen, "x", {"activation": "geglu"}),
+    Sample("quantize", "rows", _input, options={"block": [1, 128]}),
+    Sample("quantize", "blocks", _input, options={"block": [128, 128], "dtype": E5M2, "power_of_two": True}),
+    Sample("scaled_gemm", "blocks", _with_terms(_fp8_operands), "bias residual", SILU),
+    Sample("scaled_gemm", "one-scale", _with_terms(_one_scale), "bias residual"),
+    Sample("scaled_gemm_out", "residual", _accumulating(_fp8_operands)),
+    Sample("fp8_linear", "trained", _trained, "x weight"),
+    Sample("fp8_linear", "swiglu", _with_terms(_trained, gated=True), "x weight bias residual", SWIGLU),
+    Sample("fp8_linear", "frozen", _with_terms(_frozen), "x bias residual", GELU),
+]
+LEARNING = [sample for sample in SAMPLES if sample.learns]
+
+
+def _fp8_backward(m, n, k):
+    saved = {"x": randn(k, m, dtype=E4M3).t(), "x_scale": scales(blocks(m) * k)}
+    return {"grad": randn(m, n), "weight": weight(n, k, dtype=F32), **saved}
+
+
+_NO_SCALE = {"weight_scale": None}
+PRIVATE = [
+    Sample("_gemm_saving", "swiglu", _with_terms(_linear, gated=True), "a b bias residual", SWIGLU),
+    Sample("_gated_linear_saving", "frozen", _two_frozen, "x", {"activation": "geglu"}),
+    Sample("_scaled_gemm_saving", "blocks", _with_terms(_fp8_operands), "bias residual", SILU),
+    Sample("_fp8_linear_saving", "frozen", _with_terms(_frozen), "x bias residual", GELU | {"keeps_x": False}),
+    Sample(
+        "_fp8_linear_saving",
+        "swiglu",
+        _with_terms(_trained, gated=True),
+        "x weight bias residual",
+        SWIGLU | _NO_SCALE | {"keeps_x": True},
+    ),
+    Sample("_fp8_linear_gradients", "both", _fp8_backward, options={"of_x": True}),
+]
+
+
+def _exact(a, b, residual=None, activation=None):
+    """A tiny float64 `gemm`, for numerical derivatives. It has a bias where it has a residual."""
+    terms = {} if residual is None else {"bias": (b[-1] if len(b) > 1 else 1,), "residual": residual}
+    shapes = {"a": a, "b": b, **terms}
+
+    def make(*_):
+        return {name: randn(*shape, dtype=F64) for name, shape in shapes.items()}
+
+    return Sample("gemm", f"{a}@{b}-{activation}".replace(" ", ""), make, " ".join(shapes), {"activation": activation})
+
+
+SHAPED = [
+    _exact((3, 2), (2, 4)),
+    _exact((3,), (3,), (), "silu"),
+    _exact((3,), (3, 4), (2,), "swiglu"),
+    _exact((2, 3), (3,), (2,)),
+    _exact((3,), (2, 3, 4), (4,)),
+    _exact((2, 2, 3), (3,)),
+    _exact((2, 1, 2, 3), (3, 3, 2), (3, 1, 2)),
+    Sample("gated_linear", "fp64", lambda *_: _two_weights(3, 2, 3, F64), "x w_gate w_up"),
+]
+EXACT = SHAPED + [_exact((3, 2), (2, 4), (3, 1), activation) for activation in ACTIVATIONS if activation]
+
+
+def each(samples):
+    """Run a test once for each of `samples`."""
+    return pytest.mark.parametrize("sample", samples, ids=lambda sample: f"{sample.op}-{sample.label}")
+
+
+def named(op, label):
+    return next(sample for sample in SAMPLES if (sample.op, sample.label) == (op, label))
