@@ -12,7 +12,7 @@ from .support import checked
 from .support.accuracy import COARSE, assert_within, dequantized, expected
 from .support.backends import DEVICE, forget_plans, needs_gpu
 from .support.checked import fp8_weight, operands, quantized
-from .support.processes import run_python
+from .support.processes import last_line_of
 from .support.strategies import normal, poison_free_memory, same_bits
 
 BF16 = torch.bfloat16
@@ -30,7 +30,7 @@ def test_import_starts_no_cuda_compiles_nothing_and_writes_no_file(tmp_path):
         print(started, torch.cuda.is_initialized(), torch_jit_ops.cache_info().compiles)
     """
     folders = {name: tmp_path / name for name in ("XDG_CACHE_HOME", "DGJIT_CACHE_DIR", "TRITON_CACHE_DIR")}
-    assert run_python(source, HOME=tmp_path, TMPDIR=tmp_path, **folders) == "False False 0"
+    assert last_line_of(source, HOME=tmp_path, TMPDIR=tmp_path, **folders) == "False False 0"
     assert not list(tmp_path.iterdir())
 
 
@@ -98,7 +98,7 @@ def test_first_call_needs_no_toolchain(tmp_path):
         a = torch.ones(64, 64, dtype=torch.bfloat16, device="cuda")
         print(torch_jit_ops.gemm(a, a).cpu().float().unique().tolist(), torch_jit_ops.cache_info().compiles)
     """
-    assert run_python(source, PATH="", CUDA_HOME=tmp_path, DGJIT_CACHE_DIR=tmp_path) == "[64.0] 1"
+    assert last_line_of(source, PATH="", CUDA_HOME=tmp_path, DGJIT_CACHE_DIR=tmp_path) == "[64.0] 1"
 
 
 @needs_gpu

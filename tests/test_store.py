@@ -16,7 +16,7 @@ from torch_jit_ops.runtime import Target, _triton, binaries, store
 from torch_jit_ops.runtime.store import Binary, Store
 
 from .support.plans import H100, launches, meta
-from .support.processes import PACKAGE, run_python
+from .support.processes import PACKAGE, last_line_of
 
 ENTRY = Binary("kernel", b"\x7fELF\n" + bytes(range(256)), 128, 1024, [[[64, 64], 3]])
 
@@ -66,14 +66,14 @@ def test_cache_built_without_a_toolchain_serves_another_install_until_a_helper_c
     (toolkit / "include").mkdir(parents=True)
     (toolkit / "include" / "cuda.h").write_text("#error broken\n")
     bare = {"DGJIT_CACHE_DIR": cache, "PATH": "", "CUDA_HOME": toolkit, "TRITON_CACHE_DIR": toolkit / "include/cuda.h"}
-    assert run_python(BUILD, **bare) == "compiled 1 read 0"
+    assert last_line_of(BUILD, **bare) == "compiled 1 read 0"
 
     shutil.copytree(PACKAGE, install / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
-    assert run_python(BUILD, install, **bare) == "compiled 0 read 1"
+    assert last_line_of(BUILD, install, **bare) == "compiled 0 read 1"
 
     helper = install / PACKAGE.name / "kernels" / "schedule.py"
     helper.write_text(helper.read_text().replace("(size - 1)", "(-1 + size)"))
-    assert run_python(BUILD, install, **bare) == "compiled 1 read 0"
+    assert last_line_of(BUILD, install, **bare) == "compiled 1 read 0"
 
 
 def test_key_holds_the_gpu_the_options_the_constants_and_the_compiler(variant):

@@ -14,7 +14,7 @@ from torch_jit_ops.runtime.target import device_target
 
 from .support import plans
 from .support.backends import DEVICE, forget_plans, needs_gpu
-from .support.processes import run_python
+from .support.processes import last_line_of
 from .support.strategies import E4M3, integers, poison_free_memory
 
 pytestmark = needs_gpu
@@ -62,7 +62,7 @@ def test_very_first_call_can_be_captured():
             seen += result.cpu().float().unique().tolist()
         print(seen, torch_jit_ops.cache_info().compiles)
     """
-    assert run_python(source, DGJIT_DISABLE_CACHE=1) == "[8192.0, 16384.0] 1"
+    assert last_line_of(source, DGJIT_DISABLE_CACHE=1) == "[8192.0, 16384.0] 1"
 
 
 def test_split_k_replays_follow_new_data_between_eager_calls(backend):

@@ -17,6 +17,12 @@ from .target import Target, device_target
 
 Planner = Callable[..., Sequence[Launch]]
 
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+# The code that shapes a compiled graph. It is one list, as one op's gradient may call any other op.
+_traced: list[Callable[..., Any]] = [autograd.recorder]
+
 
 class JitOp:
     """An op whose kernels compile on its first real call. Made by `jit_op`."""
@@ -34,11 +40,12 @@ class JitOp:
         self.name, self.planner, self.output, self.reference = name, planner, output, reference
         self.signature = Signature(output, mutates)
         self._may_alias = may_alias
+        self._autocasts: list[int] = []
         self._cache = dispatch.PlanCache()
         self._call, entry = dispatch.generate(
-            self.signature, self._cache, depends_on, miss=self._miss, record=self._record, redispatch=self._redispatch
+            self.signature, self._cache, depends_on, miss=self._miss, record=self._record, redispatch=self._pass_on
         )
-        self._traced: list[Callable[..., Any]] = [output]
+        _traced.append(output)
         self._node = autograd.recorder(name, autograd.missing_gradient(name), self._call, self._redispatch)
 
         namespace, _, self._short_name = name.partition("::")
@@ -65,35 +72,38 @@ class JitOp:
         """
         gradient = gradient or autograd.missing_gradient(self.name)
         self._node = autograd.recorder(self.name, gradient, self._call, self._redispatch, instead)
-        self._traced += filter(None, (gradient.save, gradient.backward, gradient.jvp, instead))
+        _traced.extend(filter(None, (gradient.save, gradient.backward, gradient.jvp, instead)))
 
     def register_constant(self) -> None:
         """Declare that the op's results are constants to autograd, like those of `argmax`."""
         self._node = self._redispatch
 
     def register_autocast(self, *names: str) -> None:
-        """Under autocast, cast these arguments to its dtype where they are fp32, fp16 or bf16."""
-        indices = {self.signature.names.index(name) for name in names}
+        """Under autocast, cast these arguments to its dtype where they are fp32, fp16 or bf16, and none is fp64."""
+        self._autocasts = sorted(map(self.signature.names.index, names))
 
+        @_torch.hidden_from_dynamo
         def cast(device_type: str, *args: Any, **kwargs: Any) -> Any:
-            dtype, eligible = torch.get_autocast_dtype(device_type), (torch.float32, torch.float16, torch.bfloat16)
             with _torch.without_autocast(device_type):
-                given = enumerate(self.signature.join(args, kwargs))
-                cast = [x.to(dtype) if i in indices and x is not None and x.dtype in eligible else x for i, x in given]
-                return self.signature.call(self.op, cast)
+                return self.signature.call(self.op, self._autocast(device_type, self.signature.join(args, kwargs)))
 
-        for device_type in ("cpu", "cuda"):
+        for device_type in _AUTOCAST_DEVICES:
             self.library.impl(self._short_name, functools.partial(cast, device_type), f"Autocast{device_type.upper()}")
 
     def register_vmap(self, rule: Callable[..., Any]) -> None:
         """As `torch.library.register_vmap`, but `rule` gets every argument and a dim for each positional one."""
 
+        @_torch.hidden_from_dynamo
         def complete(info: Any, dims: Sequence[int | None], *args: Any, **kwargs: Any) -> Any:
             dims = (*dims, *[None] * (self.signature.positional - len(dims)))
-            return self.signature.call(rule, self.signature.join(args, kwargs), info, dims)
+            args = self.signature.join(args, kwargs)
+            device_type = next(x for x in args if isinstance(x, torch.Tensor)).device.type
+            if device_type in _AUTOCAST_DEVICES and torch.is_autocast_enabled(device_type):  # It comes after vmap.
+                args = self._autocast(device_type, args)
+            return self.signature.call(rule, args, info, dims)
 
         torch.library.register_vmap(self.name, complete, lib=self.library)
-        self._traced.append(rule)
+        _traced.append(rule)
 
     def allocate(self, args: Args) -> Any:
         """Check the arguments and allocate the result."""
@@ -112,6 +122,16 @@ class JitOp:
         outputs = tuple(TensorSpec.of(x, target, slot) for slot, x in enumerate(result or (), len(inputs)))
         return Plan(inputs, outputs, self.signature.call(self.planner, specs, *[outputs] * bool(outputs)))
 
+    def _autocast(self, device_type: str, args: Args) -> Args:
+        dtype, cast = torch.get_autocast_dtype(device_type), list(args)
+        for i in self._autocasts:
+            given = None if args[i] is None else args[i].dtype
+            if given is torch.float64:
+                return args
+            if given is not dtype and given in _AUTOCAST_DTYPES:
+                cast[i] = args[i].to(dtype)
+        return tuple(cast)
+
     def _miss(self, key: tuple[Any, ...], args: Args) -> Any:
         device, stream = key[1:3]
         tensors = [args[i] for i in self.signature.tensors]
@@ -128,6 +148,7 @@ class JitOp:
         self._cache.keep(key, run)
         return run(addresses, args) if self.signature.mutated else run(addresses)
 
+    @_torch.hidden_from_dynamo
     def _on_cpu(self, *args: Any, **kwargs: Any) -> Any:
         if self.reference is None:
             raise NotImplementedError(f"{self.name} has no CPU reference; move its tensors to a GPU")
@@ -138,19 +159,24 @@ class JitOp:
             self.signature.call(self.reference, args, *([] if result is None else [result]))
         return result
 
+    @_torch.hidden_from_dynamo
     def _fake(self, *args: Any, **kwargs: Any) -> Any:
         args = self.signature.join(args, kwargs)
-        _torch.key_compile_caches(f"torch.ops.{self.op}", lambda: fingerprint(self._traced))
+        _torch.key_compile_caches(__name__, lambda: fingerprint(_traced))
         for name, value in zip(self.signature.names, args, strict=True):
             if isinstance(value, torch.dtype) and _torch.compiling_corrupts_dtypes():
                 raise NotImplementedError(
                     f"{name} is {value}, and AOTInductor of PyTorch {torch.__version__} would pass another dtype; "
-                    f"leave {name} out, or use PyTorch 2.14 or newer"
+                    f"leave {name} out, or use PyTorch 2.12 or newer"
                 )
         return self.allocate(args)
 
     def _redispatch(self, keys: Any, args: Args) -> Any:
         return self.signature.call(_torch.below_autograd, args, self.op, keys)
+
+    def _pass_on(self, keys: Any, args: Args) -> Any:
+        """For a call that is not a plain one on a GPU. The warm path's test for tangents misses those of a graph."""
+        return self._record(keys, args) if _torch.tangents_active() else self._redispatch(keys, args)
 
     def _record(self, keys: Any, args: Args) -> Any:
         if self.signature.mutated:
@@ -161,7 +187,11 @@ class JitOp:
                         "and has no gradient; detach it, or use torch.no_grad()"
                     )
             return self._redispatch(keys, args)
-        return self._node(keys, args)
+        try:
+            return self._node(keys, args)
+        except AttributeError:
+            self.signature.check_devices(args)  # Perhaps a tensor was None. Asking beforehand would take time.
+            raise
 
 
 def jit_op(
