@@ -25,6 +25,9 @@ from .product import Result, count_flops, describe_result, factor, plan_matmul, 
 from .scales import FP8, blocks_in, check_gated_blocks, dequantize, quantize_reference, refuse_gradients, through_fp8
 
 _BY_TOKENS = (BLOCK, 1)
+# A scale for each column of `x` as well would cost the weight's gradient a third more time. The gradient, whose
+# features differ far more in size, is the operand that keeps them.
+_KEPT_BLOCKS = (BLOCK, BLOCK)
 
 
 def _describe(
@@ -119,23 +122,23 @@ def _output_and_saved(
     saved = x.new_empty(result.saved_shape if activation else 0)
     tokens, depth = kept.shape
     data = torch.empty_permuted(kept.shape, (1, 0), dtype=FP8[0], device=x.device)
-    scale = x.new_empty(blocks_in(tokens) * depth, dtype=torch.float32)
+    scale = x.new_empty(blocks_in(tokens) * blocks_in(depth), dtype=torch.float32)
     return result.allocate(x), saved, data, scale, x.new_empty_strided(kept.shape, (0, 0))
 
 
 def _kept(data: Tensor, flat_scale: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    return dequantize(data, flat_scale.reshape(blocks_in(data.shape[0]), data.shape[1]), dtype)
+    return dequantize(data, flat_scale.reshape(*map(blocks_in, data.shape)), dtype)
 
 
 def _kept_scale(data: TensorSpec, flat_scale: TensorSpec) -> TensorSpec:
     (tokens, depth), (step,) = data.shape, flat_scale.strides
-    return flat_scale.as_strided((blocks_in(tokens), depth), (depth * step, step))
+    return flat_scale.as_strided((blocks_in(tokens), blocks_in(depth)), (blocks_in(depth) * step, step))
 
 
 def _saving_reference(out: tuple[Tensor, ...], x: Tensor, *tensors: Any, activation: str | None, keeps_x: bool) -> None:
     _reference(out[:2] if activation else out[0], x, *tensors, activation=activation)
     if keeps_x:
-        for target, value in zip(out[2:4], quantize_reference(x, _BY_TOKENS), strict=True):
+        for target, value in zip(out[2:4], quantize_reference(x, _KEPT_BLOCKS), strict=True):
             target.copy_(value.reshape(target.shape))
         out[4].zero_()
 
@@ -154,7 +157,7 @@ def fp8_linear_saving(
 ) -> list[Launch]:
     a, launches = factor(x), list[Launch]()
     if keeps_x and x.numel():
-        targets = [Quantized(out[2], _kept_scale(*out[2:4]), _BY_TOKENS)]
+        targets = [Quantized(out[2], _kept_scale(*out[2:4]), _KEPT_BLOCKS)]
         if x.shape[0] > QUANTIZING_ROWS:  # Fewer stay with the kernel that inference uses, and so keep its bits.
             targets.insert(0, rows := scratch_for(x, 1))
             a = Factor(rows.data, rows.scale)

@@ -83,13 +83,13 @@ def test_training_runs_all_three_products_in_fp8(backend, m, n, k, dtype):
     poison_free_memory(x.device)
     result.backward(grad)
     assert_within(x.grad, expected(rounded(grad, (1, 128)), rounded(weight, (128, 128)), c=COARSE))
-    assert_within(weight.grad, expected(rounded(grad, (128, 1)).t(), rounded(x, (128, 1)), c=COARSE))
+    assert_within(weight.grad, expected(rounded(grad, (128, 1)).t(), rounded(x, (128, 128)), c=COARSE))
 
 
 def test_weight_gradient_alone_from_a_gradient_without_strides(backend):
     x, weight = normal((300, 272), BF16, backend.device), normal((144, 272), BF16, backend.device).requires_grad_()
     checked.fp8_linear(x, weight).sum().backward()
-    assert_within(weight.grad, expected(x.new_ones(144, 300), rounded(x, (128, 1)), c=COARSE))
+    assert_within(weight.grad, expected(x.new_ones(144, 300), rounded(x, (128, 128)), c=COARSE))
 
 
 def test_input_gradient_through_a_frozen_fp8_weight(backend):

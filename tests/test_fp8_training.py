@@ -28,7 +28,7 @@ def test_all_three_products_run_in_fp8(batch, n, k, dtype, weight_dtype):
     rows, grad_rows, w_blocks = x.view(-1, k), grad.view(-1, n), rounded(w, 128, 128)
     assert_within(result.view(-1, n), expected(rounded(rows, 1, 128), w_blocks.t(), c=COARSE))
     assert_within(x.grad.view(-1, k), expected(rounded(grad_rows, 1, 128), w_blocks, c=COARSE))
-    assert_within(w.grad, expected(rounded(grad_rows, 128, 1).t(), rounded(rows, 128, 1), c=COARSE))
+    assert_within(w.grad, expected(rounded(grad_rows, 128, 1).t(), rounded(rows, 128, 128), c=COARSE))
 
 
 def test_recording_leaves_the_bits_of_a_few_rows_alone():
@@ -65,7 +65,7 @@ def test_activations_are_saved_in_fp8_and_the_weight_is_not_copied(x_learns):
     with torch.autocast(DEVICE, BF16):
         _, saved = saved_by(lambda: fp8_linear(x, w))
     others = [(tensor.dtype, tensor.shape) for tensor in saved if tensor.data_ptr() != w.data_ptr()]
-    assert others == [(E4M3, (M, K)), (F32, (blocks(M) * K,))]
+    assert others == [(E4M3, (M, K)), (F32, (blocks(M) * blocks(K),))]
 
 
 FORMS = {

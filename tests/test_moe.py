@@ -245,7 +245,7 @@ def test_memory_grows_with_the_pairs_and_not_with_the_experts():
         assert len(planned) == 5
         return scratch_bytes(planned)
 
-    rows = 2 * 65536 * (256 + 128 + 256) * 2
+    rows = 2 * 65536 * (128 + 256) * 2
     assert rows < scratch(65536, 8) < scratch(65536, 4096) < 1.02 * rows
 
 

@@ -154,7 +154,7 @@ LEARNING = [sample for sample in SAMPLES if sample.learns]
 
 
 def _fp8_backward(m, n, k):
-    saved = {"x": randn(k, m, dtype=E4M3).t(), "x_scale": scales(blocks(m) * k)}
+    saved = {"x": randn(k, m, dtype=E4M3).t(), "x_scale": scales(blocks(m) * blocks(k))}
     return {"grad": randn(m, n), "weight": weight(n, k, dtype=F32), **saved}
 
 

@@ -41,6 +41,7 @@ class Operand(NamedTuple):
     matrix: Matrix | None
     tiled: Tiled | None
     edge: Any  # The map for the last tile of `a`, cut to the eighths of it that hold rows, or None.
+    sources: Any  # For each row of the result, the row of this matrix to read; or None for the same.
     step_scale: Scale | None  # Varies along K, so the main loop applies it.
     final_scale: Scale | None  # Does not, so the epilogue does.
     quantize: Any  # It is 16-bit, and the kernel turns it into e4m3 in 1x128 blocks.

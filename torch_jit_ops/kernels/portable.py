@@ -7,22 +7,20 @@ from . import overlap
 from .arguments import Operand, Product, Schedule, Work
 from .epilogue import finish, load_bias, load_residual, load_scale, preactivation, quantize_result, store
 from .fp8 import quantize_rows
-from .schedule import cells, locate, scale_cells, work_count
+from .schedule import cells, locate, scale_cells, source_rows, work_count
 from .split import merge
 
 
 @triton.jit
 def _load(
-    operand: Operand, schedule: Schedule, work: Work, rows: tl.tensor, extent: tl.tensor, step: tl.tensor
+    operand: Operand, schedule: Schedule, work: Work, rows: tl.tensor, wanted: tl.tensor, step: tl.tensor
 ) -> tl.tensor:
     depth, start = tl.arange(0, schedule.tile_k), work.k_origin + step * schedule.tile_k
-    at, counts = (
-        cells(operand.matrix, work, rows, depth) + start * operand.matrix.col_stride,
-        depth < work.k_end - start,
-    )
+    counts = depth < work.k_end - start
     if schedule.k_bounds is not None:
         counts &= depth >= work.k_start - start
-    return tl.load(at, mask=(rows < extent)[:, None] & counts[None, :], other=0.0)
+    at = cells(operand.matrix, work, rows, depth) + start * operand.matrix.col_stride
+    return tl.load(at, mask=wanted[:, None] & counts[None, :], other=0.0)
 
 
 @triton.jit
@@ -51,15 +49,16 @@ def _totals(product: Product, schedule: Schedule, work: Work, SWAP: tl.constexpr
     rows, cols = work.row + tl.arange(0, schedule.tile_m), work.col + tl.arange(0, schedule.tile_n)
     zeros = tl.zeros((schedule.tile_m, schedule.tile_n), SUM)
     totals = [zeros.T if SWAP else zeros for _ in product.parts]
+    sources = source_rows(product.a, work, rows)
     for step in range(work.first, work.last):
-        a = _load(product.a, schedule, work, rows, work.row_end, step)
+        a = _load(product.a, schedule, work, sources, rows < work.row_end, step)
         if product.a.quantize:
             a, a_scale = quantize_rows(a)
         else:
             a_scale = _step_scale(product.a, work, rows, work.row_end, step)
         sums = ()
         for i in tl.static_range(len(totals)):
-            b = _load(product.parts[i].b, schedule, work, cols, schedule.n, step)
+            b = _load(product.parts[i].b, schedule, work, cols, cols < schedule.n, step)
             b_scale = _step_scale(product.parts[i].b, work, cols, schedule.n, step)
             if SWAP:
                 sums += (_accumulate(totals[i], b, a, b_scale, a_scale, PRECISION),)

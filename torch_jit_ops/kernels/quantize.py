@@ -52,14 +52,18 @@ def quantize_tiles(
     POWER_OF_TWO: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Reads a tile once, and writes it in each of `forms`."""
-    work = locate(schedule, tl.program_id(0))
-    rows, cols = work.row + tl.arange(0, schedule.tile_m), work.col + tl.arange(0, schedule.tile_n)
+    """Reads a tile once, and writes it in each of `forms`.
+
+    The rows are read in an order that gives each thread `PATCH` neighbouring ones, so that data which
+    is stored transposed moves in words and not byte by byte.
+    """
+    SPACING: tl.constexpr = schedule.tile_m // PATCH
+    work, order = locate(schedule, tl.program_id(0)), tl.arange(0, schedule.tile_m)
+    rows, cols = work.row + order, work.col + tl.arange(0, schedule.tile_n)
+    if PATCH > 1:
+        rows = work.row + order % SPACING * PATCH + order // SPACING
     overlap.wait_for_previous(DEPENDENT)
     overlap.let_next_start(DEPENDENT)
-    if PATCH > 1:  # Give each thread neighbouring rows, so that data is transposed in words and not byte by byte.
-        SPACING: tl.constexpr = schedule.tile_m // PATCH
-        rows = work.row + tl.arange(0, schedule.tile_m) % SPACING * PATCH + tl.arange(0, schedule.tile_m) // SPACING
     x = tl.load(cells(source, work, rows, cols), mask=inside(schedule, work, rows, cols), other=0)
     if PATCH > 1:
         x = x.reshape(PATCH, SPACING, schedule.tile_n).permute(1, 0, 2).reshape(schedule.tile_m, schedule.tile_n)

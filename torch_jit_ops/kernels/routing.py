@@ -30,30 +30,35 @@ def _experts_of(ids: Matrix, pairs: tl.tensor, count: tl.tensor, top_k: tl.const
 def sort_pairs(
     ids: Matrix,
     positions: tl.tensor,
+    sources: tl.tensor,
     ends: tl.tensor,
     count: tl.tensor,
     experts: tl.tensor,
     TOP_K: tl.constexpr,
+    FLAT: tl.constexpr,
     AT_ONCE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A counting sort without atomics: each block places one expert's pairs, and the last the invalid ones.
 
     An expert's pairs are ordered by their number modulo `AT_ONCE` first, so that one scan is enough.
+    `sources`, if given, receives the token at each position.
     """
     overlap.wait_for_previous(DEPENDENT)
     overlap.let_next_start(DEPENDENT)
     expert, lanes = tl.program_id(0), tl.arange(0, AT_ONCE)
     earlier, mine = lanes * 0, lanes * 0
     for first in tl.range(0, count, AT_ONCE, loop_unroll_factor=2):
-        chosen = _experts_of(ids, first + lanes, count, TOP_K, experts)
+        chosen = _experts_of(ids, first + lanes, count, None if FLAT else TOP_K, experts)
         earlier, mine = earlier + (chosen < expert).to(tl.int32), mine + (chosen == expert).to(tl.int32)
     start = tl.sum(earlier)
     tl.store(ends + expert, start + tl.sum(mine), mask=expert < experts)
     position = start + tl.cumsum(mine, 0) - mine
     for first in tl.range(0, count, AT_ONCE, loop_unroll_factor=2):
-        placed = _experts_of(ids, first + lanes, count, TOP_K, experts) == expert
+        placed = _experts_of(ids, first + lanes, count, None if FLAT else TOP_K, experts) == expert
         tl.store(positions + first + lanes, tl.where(expert < experts, position, -1 - position), mask=placed)
+        if sources is not None:
+            tl.store(sources + position, (first + lanes) // TOP_K, mask=placed)
         position += placed.to(tl.int32)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .arguments import Matrix, Scale, Schedule, Work
+from .arguments import Matrix, Operand, Scale, Schedule, Work
 
 
 @triton.jit
@@ -104,6 +104,13 @@ def cells(matrix: Matrix, work: Work, rows: tl.tensor, cols: tl.tensor) -> tl.te
     """Pointers to the given rows and columns. Strides are 64 bits wide, so offsets never wrap."""
     start = skip_batch(matrix.data, matrix.batch_strides, work)
     return start + rows[:, None] * matrix.row_stride + cols[None, :] * matrix.col_stride
+
+
+@triton.jit
+def source_rows(operand: Operand, work: Work, rows: tl.tensor) -> tl.tensor:
+    if operand.sources is not None:
+        rows = tl.load(operand.sources + rows, mask=rows < work.row_end, other=0)
+    return rows
 
 
 @triton.jit

@@ -52,7 +52,7 @@ def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule
         wide = torch.float64 if a.dtype.itemsize == 8 else torch.float32
         split = Split(Int(ways), a.new_empty((count * tile.rows * tile.cols,), wide), Counters())
     # An extent's divisors only matter along memory, which keeps the number of tokens out of the binary.
-    vector = ALIGNMENT // b.dtype.itemsize if pointers else 1
+    vector = ALIGNMENT // b.dtype.itemsize if pointers or problem.sources else 1
     a_turned = pointers and layouts.is_transposed(a)
     sizes = Int(m, vector if a_turned else 1), Int(n, 8), Int(k, 1 if a_turned and layouts.is_transposed(b) else vector)
     shape = Constant(tile.rows), Constant(cols), Constant(step_depth(problem, tile))
@@ -60,11 +60,18 @@ def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule
 
 
 def operand(
-    factor: Factor, pointers: bool, tiled: Tiled | None = None, edge: TensorMap | None = None, quantize: bool = False
+    factor: Factor,
+    pointers: bool,
+    tiled: Tiled | None = None,
+    edge: TensorMap | None = None,
+    quantize: bool = False,
+    sources: TensorSpec | None = None,
 ) -> Operand:
     scale = factor.scale and Scale(layouts.any_strides(factor.scale), Constant(factor.block))
     step, final = (scale, None) if scale and factor.stepped else (None, scale)
-    return Operand(layouts.matrix(factor.values) if pointers else None, tiled, edge, step, final, Constant(quantize))
+    return Operand(
+        layouts.matrix(factor.values) if pointers else None, tiled, edge, sources, step, final, Constant(quantize)
+    )
 
 
 def _output(

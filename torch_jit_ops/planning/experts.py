@@ -1,4 +1,4 @@
-"""A whole expert layer in five launches: sort, scatter, two grouped products, combine."""
+"""A whole expert layer in five launches: sort, arrange, two grouped products, combine."""
 
 import torch
 
@@ -35,13 +35,15 @@ def plan_experts(
     positions, ends = ids.new_empty(ids.shape, torch.int32), ids.new_empty((experts,), torch.int32)
     filled = experts * (1 - (1 - 1 / experts) ** pairs)  # If each pair chose at random.
     groups = Groups(ends, pairs, pairs / filled, tokens)
-    spread, middle = _pair_rows(x, pairs, hidden, fp8), _pair_rows(x, pairs, inner, fp8)
-    results = _pair_rows(x, pairs, hidden, False).values
-    first = Problem(middle.values, spread, up, None, activation, gate, groups, middle.scale, x.dtype)
+    # The first product reads 16-bit tokens where they are, 16 bytes at a time. Others are spread out for it.
+    sources = ids.new_empty((pairs,), torch.int32) if x.dtype.itemsize == 2 and hidden % 8 == 0 and not fp8 else None
+    a = Factor(x) if sources else _pair_rows(x, pairs, hidden, fp8)
+    middle, results = _pair_rows(x, pairs, inner, fp8), _pair_rows(x, pairs, hidden, False).values
+    first = Problem(middle.values, a, up, None, activation, gate, groups, sources, middle.scale, x.dtype)
     products = plan_product(first) + plan_product(Problem(results, middle, (down,), groups=groups))
     return [
-        routing.sort(ids, positions, ends),
-        routing.scatter(x, None, positions, spread, groups),
+        routing.sort(ids, positions, ends, sources),
+        groups.arrange() if sources else routing.scatter(x, None, positions, a, groups),
         *products,
         routing.combine(results, weights, positions, out),
     ]

@@ -46,7 +46,7 @@ def _a(problem: Problem, tile: HopperTile, depth: int, windowed: bool) -> Operan
         edge = TensorMap(tiled.map.tensor, tiled.map.block, rest)
         if not whole:
             tiled = Tiled(TensorMap(edge.tensor, edge.block, 0), *tiled[1:])
-    return arguments.operand(problem.a, False, tiled, edge, problem.quantizes)
+    return arguments.operand(problem.a, problem.sources is not None, tiled, edge, problem.quantizes, problem.sources)
 
 
 @functools.cache

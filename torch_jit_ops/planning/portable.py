@@ -12,7 +12,7 @@ _RESERVED_BYTES = 2048  # For scales, and for what the compiler adds.
 def launch(problem: Problem, choice: Choice, tile: PortableTile, precision: str) -> Launch:
     target, width = problem.out.target, tile.cols // len(problem.branches)
     schedule, count = arguments.schedule(problem, choice, pointers=True)
-    a = arguments.operand(problem.a, pointers=True, quantize=problem.quantizes)
+    a = arguments.operand(problem.a, pointers=True, quantize=problem.quantizes, sources=problem.sources)
     parts = [
         arguments.part(branch, arguments.operand(branch.b, pointers=True), 0, width) for branch in problem.branches
     ]

@@ -86,6 +86,7 @@ class Problem(NamedTuple):
     activation: str | None = None
     gate: Gate = PLAIN_GATE
     groups: "Groups | None" = None  # They take the place of a batch, and only some tensors have that dimension.
+    sources: TensorSpec | None = None  # With groups of rows: the row of a 16-bit `a` behind each row of the result.
     out_scale: TensorSpec | None = None  # For an FP8 `out`,
     rounds_to: torch.dtype | None = None  # whose values pass through this dtype first.
 

@@ -14,7 +14,6 @@ from .copies import elementwise_schedule, padded_rows
 from .problem import BLOCK, Factor
 
 WHOLE = -1
-KNOB = [None]
 _LONGEST_ROW = 32768  # That one block holds in its registers.
 _FORMATS = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 
@@ -31,6 +30,13 @@ class Quantized(NamedTuple):
         return Quantized(self.data.mT, self.scale.mT, (self.block[1], self.block[0]))
 
 
+class _Tile(NamedTuple):
+    rows: int
+    cols: int
+    warps: int
+    patch: int = 1  # See `quantize_tiles`.
+
+
 def require_fp8(spec: TensorSpec) -> None:
     if spec.target.arch < 89:
         raise RuntimeError(f"this GPU is sm_{spec.target.arch}; FP8 needs sm_89 (Ada) or newer")
@@ -41,21 +47,29 @@ def _form(data: TensorSpec | None, scale: TensorSpec, block: tuple[int, int], gi
     return Form(data and layouts.matrix(data), layouts.any_strides(scale), *map(Constant, flags))
 
 
-def _tiles(x: TensorSpec, forms: Sequence[Form], rows: int, cols: int, power_of_two: bool) -> Launch:
-    warps, patch, regs = KNOB[0] or (min(max(rows * cols // 2048, 4), 16), 8 if rows == BLOCK else 1, None)
-    schedule, count = elementwise_schedule(x.shape, rows, cols, rows_along_memory=rows == BLOCK)
+def _tiles(x: TensorSpec, forms: Sequence[Form], tile: _Tile, power_of_two: bool) -> Launch:
+    schedule, count = elementwise_schedule(x.shape, tile.rows, tile.cols, rows_along_memory=tile.patch > 1)
     dependent = x.target.arch >= 90
     return Launch(
         quantize_tiles,
         count,
         (layouts.matrix(x), tuple(forms), schedule),
-        num_warps=warps,
-        maxnreg=regs,
-        PATCH=patch,
+        num_warps=tile.warps,
         dependent=dependent,
+        PATCH=tile.patch,
         POWER_OF_TWO=power_of_two,
         DEPENDENT=dependent,
     )
+
+
+def _tile_for(targets: Sequence[Quantized]) -> _Tile:
+    """The fastest of the shapes that were measured on an H100."""
+    data, _, (rows, cols) = targets[0]
+    if len(targets) > 1:
+        return _Tile(BLOCK, BLOCK, 4, 16)
+    if layouts.is_transposed(data):
+        return _Tile(BLOCK, 64, 4, 8) if (rows, cols) == (BLOCK, 1) else _Tile(BLOCK, BLOCK, 16, 4)
+    return _Tile(32, BLOCK, 4) if rows == 1 and cols != WHOLE else _Tile(BLOCK, BLOCK, 8)
 
 
 def _in_two_passes(x: TensorSpec, target: Quantized, power_of_two: bool) -> list[Launch]:
@@ -67,9 +81,9 @@ def _in_two_passes(x: TensorSpec, target: Quantized, power_of_two: bool) -> list
     schedule, count = elementwise_schedule(scale.shape, 1, 1)
     arguments = layouts.any_strides(largest), layouts.any_strides(scale), schedule, *spans
     return [
-        _tiles(x, [_form(None, largest, block)], BLOCK, BLOCK, False),
+        _tiles(x, [_form(None, largest, block)], _Tile(BLOCK, BLOCK, 8), False),
         Launch(join_scales, count, arguments, num_warps=1, FORMAT=_FORMATS[data.dtype], POWER_OF_TWO=power_of_two),
-        _tiles(x, [_form(data, scale, block, given=True)], BLOCK, BLOCK, False),
+        _tiles(x, [_form(data, scale, block, given=True)], _tile_for([target]), False),
     ]
 
 
@@ -82,11 +96,10 @@ def plan_quantize(x: TensorSpec, targets: Sequence[Quantized], power_of_two: boo
     forms = [_form(*target) for target in targets]
     if block == (1, WHOLE) and 0 < cols <= _LONGEST_ROW:
         width = max(1 << (cols - 1).bit_length(), BLOCK)
-        return [_tiles(x, forms, max(4096 // width, 1), width, power_of_two)]
+        return [_tiles(x, forms, _Tile(max(4096 // width, 1), width, max(width // 2048, 4)), power_of_two)]
     if WHOLE in block:
         return _in_two_passes(x, targets[0], power_of_two)
-    tall = any(target.block[0] == BLOCK or layouts.is_transposed(target.data) for target in targets)
-    return [_tiles(x, forms, BLOCK if tall else 32, BLOCK, power_of_two)]
+    return [_tiles(x, forms, _tile_for(targets), power_of_two)]
 
 
 def scratch_for(x: TensorSpec, rows_per_scale: int) -> Quantized:

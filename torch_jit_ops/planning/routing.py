@@ -8,17 +8,18 @@ from .groups import Groups
 from .problem import BLOCK, Factor
 
 
-def sort(ids: TensorSpec, positions: TensorSpec, ends: TensorSpec) -> Launch:
+def sort(ids: TensorSpec, positions: TensorSpec, ends: TensorSpec, sources: TensorSpec | None = None) -> Launch:
     """`positions` is contiguous and shaped like `ids`, and `ends` has an entry for each expert."""
     pairs, dependent = ids.numel(), ids.target.arch >= 90
     at_once, warps = (256, 2) if pairs <= 256 else (4096, 16)
     return Launch(
         sort_pairs,
         ends.shape[0] + 1,
-        (layouts.matrix(ids), positions, ends, Int(pairs, 2), Int(ends.shape[0])),
+        (layouts.matrix(ids), positions, sources, ends, Int(pairs, 2), Int(ends.shape[0])),
         num_warps=warps,
         dependent=dependent,
-        TOP_K=None if ids.strides == (ids.shape[1], 1) else max(ids.shape[1], 1),
+        TOP_K=max(ids.shape[1], 1),
+        FLAT=ids.strides == (ids.shape[1], 1),
         AT_ONCE=at_once,
         DEPENDENT=dependent,
     )

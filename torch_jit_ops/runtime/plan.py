@@ -96,17 +96,14 @@ def bind(plan: Plan, device: int, stream: int) -> Callable[[list[int]], Any]:
     places = _Places(plan)
     steps = [_prepare(launch, places, device, stream) for launch in plan.launches if 0 not in launch.grid]
     layouts = [(spec.shape, spec.strides, spec.dtype) for spec in plan.outputs]
-    only = layouts[0] if len(layouts) == 1 else None
+    if len(steps) == len(layouts) == 1 and not (places.scratch_bytes or places.has_counters or steps[0][2]):
+        return _one_launch(*layouts[0], *steps[0])
     scratch_layout = ((places.scratch_bytes,), (1,), torch.uint8) if places.scratch_bytes else None
     find_counters = counters.finder(device, stream) if places.has_counters else None
 
     def run(addresses: list[int]) -> Any:
-        if only:
-            result: Any = empty_cuda(*only)
-            addresses.append(result.data_ptr())
-        else:
-            result = tuple([empty_cuda(*layout) for layout in layouts]) or None
-            addresses += [output.data_ptr() for output in result or ()]
+        outputs = [empty_cuda(*layout) for layout in layouts]
+        addresses += [output.data_ptr() for output in outputs]
         if scratch_layout:
             scratch = empty_cuda(*scratch_layout)
             addresses.append(scratch.data_ptr())
@@ -116,10 +113,26 @@ def bind(plan: Plan, device: int, stream: int) -> Callable[[list[int]], Any]:
             for word, slot, offset in pointers:
                 words[word] = addresses[slot] + offset
             for tensor_map, slot, offset in maps:
-                if (status := cuTensorMapReplaceAddress(tensor_map, addresses[slot] + offset))[0]:
-                    driver.check(status)
-            if (status := cuLaunchKernelEx(config, function, 0, header))[0]:
-                driver.check(status)
-        return result
+                driver.check(cuTensorMapReplaceAddress(tensor_map, addresses[slot] + offset))
+            driver.check(cuLaunchKernelEx(config, function, 0, header))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+    return run
+
+
+def _one_launch(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, *step: Any
+) -> Callable[[list[int]], Any]:
+    """`bind`'s function for the most common plan, where every tenth of a microsecond shows."""
+    words, pointers, _, config, function, header = step
+
+    def run(addresses: list[int]) -> Any:
+        output = empty_cuda(shape, strides, dtype)
+        addresses.append(output.data_ptr())
+        for word, slot, offset in pointers:
+            words[word] = addresses[slot] + offset
+        if (status := cuLaunchKernelEx(config, function, 0, header))[0]:
+            driver.check(status)
+        return output
 
     return run

@@ -3,6 +3,7 @@
     role        warps   waits on  arrives on
     load        1       empty     full, through TMA's byte count and the scales' copies; or arrived, for a 16-bit `a`
     quantize    0 or 4  arrived   full; only when `a` comes in 16 bits for an FP8 product
+    gather      0 or 2  empty     full, as each thread's copies land; only when `a` has `sources`
     math        4 each  full      empty; one or two roles share the tile's rows
 
 Two FP8 math roles also take turns at the tensor cores, through named barriers 10 and 11.
@@ -14,10 +15,10 @@ from .. import overlap
 from ..arguments import Handover, Product, Schedule
 from ..schedule import locate, work_count
 from ._gluon import gl, gluon, hopper, tma
-from .load import load, quantize
+from .load import gather, load, quantize
 from .multiply import multiply, multiply_scaled, turn
 from .prefetch import prefetch_residual, prefetch_weights
-from .ring import Ring, make_ring
+from .ring import GATHERING_WARPS, Ring, make_ring
 from .write import load_terms, make_staging, write
 
 
@@ -68,33 +69,52 @@ def hopper_gemm(product: Product, schedule: Schedule, handover: Handover, SHAPE:
     hopper.fence_async_shared()
     ROWS: gl.constexpr = schedule.tile_m // SHAPE.roles
     FIRST: gl.constexpr = 0
-    staging = make_staging(product, ROWS, SHAPE)
-    if SHAPE.roles == 2:
+    one, other = make_staging(product, ROWS, SHAPE), make_staging(product, ROWS, SHAPE)
+    # Each call is spelled out, since a list of roles cannot be built up: see `arguments`.
+    if product.a.quantize:
         gl.warp_specialize(
             [
-                (_math, (product, schedule, ring, staging, FIRST, SHAPE)),
-                (_math, (product, schedule, ring, make_staging(product, ROWS, SHAPE), FIRST + 1, SHAPE)),
-                (load, (product, schedule, ring, handover, SHAPE)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
-    elif product.a.quantize:
-        gl.warp_specialize(
-            [
-                (_math, (product, schedule, ring, staging, FIRST, SHAPE)),
+                (_math, (product, schedule, ring, one, FIRST, SHAPE)),
                 (quantize, (schedule, ring)),
                 (load, (product, schedule, ring, handover, SHAPE)),
             ],
             [4, 1],
             [64, 40],
         )
-    else:
+    elif product.a.sources is not None and SHAPE.roles == 2:
         gl.warp_specialize(
             [
-                (_math, (product, schedule, ring, staging, FIRST, SHAPE)),
+                (_math, (product, schedule, ring, one, FIRST, SHAPE)),
+                (_math, (product, schedule, ring, other, FIRST + 1, SHAPE)),
+                (gather, (product.a, schedule, ring)),
                 (load, (product, schedule, ring, handover, SHAPE)),
             ],
+            [4, GATHERING_WARPS, 1],
+            [224, 56, 56],
+        )
+    elif product.a.sources is not None:
+        gl.warp_specialize(
+            [
+                (_math, (product, schedule, ring, one, FIRST, SHAPE)),
+                (gather, (product.a, schedule, ring)),
+                (load, (product, schedule, ring, handover, SHAPE)),
+            ],
+            [GATHERING_WARPS, 1],
+            [56, 56],
+        )
+    elif SHAPE.roles == 2:
+        gl.warp_specialize(
+            [
+                (_math, (product, schedule, ring, one, FIRST, SHAPE)),
+                (_math, (product, schedule, ring, other, FIRST + 1, SHAPE)),
+                (load, (product, schedule, ring, handover, SHAPE)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [(_math, (product, schedule, ring, one, FIRST, SHAPE)), (load, (product, schedule, ring, handover, SHAPE))],
             [1],
             [40],
         )

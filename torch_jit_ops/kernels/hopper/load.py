@@ -5,9 +5,9 @@ import triton.language as tl
 from .. import overlap
 from ..arguments import Handover, Operand, Product, Schedule, Tiled, Work
 from ..fp8 import quantize_rows
-from ..schedule import ceil_div, locate, scale_cells, work_count
+from ..schedule import ceil_div, cells, locate, scale_cells, source_rows, work_count
 from ._gluon import async_copy, barrier, copy_async, gl, gluon, hopper, mbarrier, tma_load
-from .ring import Lane, Ring, advance, as_matrix, coordinates
+from .ring import GATHERING_WARPS, Lane, Ring, advance, as_matrix, coordinates
 
 
 @gluon.jit
@@ -74,7 +74,8 @@ def _fill(
 ) -> None:
     full, arrived, depth = ring.full.index(stage), ring.arrived.index(stage), work.k_origin + step * schedule.tile_k
     cols = [work.col + part.offset for part in product.parts]
-    eighths = _copy_rows(product.a, schedule, work, depth, arrived, ring.raw.index(stage))
+    if product.a.sources is None:
+        eighths = _copy_rows(product.a, schedule, work, depth, arrived, ring.raw.index(stage))
     for i in gl.static_range(len(cols)):
         _copy_tile(product.parts[i].b.tiled, work, cols[i], depth, full, ring.parts[i].tiles.index(stage))
     if product.a.quantize:
@@ -84,7 +85,7 @@ def _fill(
         _copy_scales(product.parts[i].b, ring.parts[i], work, cols[i], schedule.n, step, stage, product.parts[i].width)
     if SHAPE.copies_scales:
         async_copy.mbarrier_arrive(full)
-    if product.a.quantize:  # Expecting also arrives, so it comes last.
+    if product.a.quantize or product.a.sources is not None:  # Expecting also arrives, so it comes last.
         mbarrier.expect(full, SHAPE.weight_bytes)
     else:
         _expect(full, product.a, eighths, SHAPE.weight_bytes)
@@ -121,4 +122,22 @@ def quantize(schedule: Schedule, ring: Ring) -> None:
             hopper.fence_async_shared()
             barrier()
             mbarrier.arrive(ring.full.index(stage))
+            stage, phase = advance(ring, stage, phase)
+
+
+@gluon.jit
+def gather(a: Operand, schedule: Schedule, ring: Ring) -> None:
+    """Fills a's lane with rows from anywhere, which TMA cannot. Four threads to a row keep the addresses few."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [GATHERING_WARPS, 1], [1, 0])
+    stage, phase, depth = 0, 1, gl.arange(0, schedule.tile_k, gl.SliceLayout(0, LAYOUT))
+    overlap.wait_for_previous(True)
+    for index in range(gl.program_id(0), work_count(schedule), gl.num_programs(0)):
+        work = locate(schedule, index)
+        rows = work.row + gl.arange(0, schedule.tile_m, gl.SliceLayout(1, LAYOUT))
+        at = cells(a.matrix, work, source_rows(a, work, rows), depth)
+        for start in range(0, schedule.k, schedule.tile_k):
+            mbarrier.wait(ring.empty.index(stage), phase)
+            mask = (rows < work.row_end)[:, None] & (depth < schedule.k - start)[None, :]
+            copy_async(ring.a.tiles.index(stage), at + start, mask)
+            async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
             stage, phase = advance(ring, stage, phase)

@@ -97,6 +97,8 @@ def _await_stage(
     Two roles both go over b, which spares them a barrier: the later one writes the values that are there.
     """
     mbarrier.wait(ring.full.index(stage), phase)
+    if product.a.sources is not None:
+        hopper.fence_async_shared()  # From `cp.async` to the tensor cores.
     if schedule.k_bounds is not None and not product.a.tiled.windowed:
         depth = work.k_origin + step * schedule.tile_k
         start, end = work.k_start - depth, work.k_end - depth

@@ -8,6 +8,8 @@ from ..arguments import Part, Product, Schedule, Tiled, Work
 from ..schedule import skip_batch
 from ._gluon import gl, gluon, mbarrier
 
+GATHERING_WARPS = gl.constexpr(2)
+
 
 class Lane(NamedTuple):
     """The stages of one operand: its tiles and its step scales, which the compiler drops if unused."""
@@ -87,7 +89,8 @@ def make_ring(
     product: Product, schedule: Schedule, STAGES: gl.constexpr, ROLES: gl.constexpr, CHUNK: gl.constexpr
 ) -> Ring:
     raw = buffers_for(product.a.tiled, STAGES)
-    full, empty = _barriers(STAGES, 2 if product.a.quantize else 1), _barriers(STAGES, ROLES)
+    HELPERS: gl.constexpr = 1 if product.a.quantize else 0 if product.a.sources is None else 32 * GATHERING_WARPS
+    full, empty = _barriers(STAGES, 1 + HELPERS), _barriers(STAGES, ROLES)
     tiles, arrived = raw, full
     if product.a.quantize:
         arrived = _barriers(STAGES, 1)
