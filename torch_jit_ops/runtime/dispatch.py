@@ -42,8 +42,12 @@ def call({parameters}):
     {launch}
 
 def entry(_jit_keys, {parameters}):
-    if _jit_grad_enabled() and ({requires_grad}) or {tangents_active}:
-        return _jit_record(_jit_keys, {arguments})
+    try:
+        if _jit_grad_enabled() and ({requires_grad}) or {tangents_active}:
+            return _jit_record(_jit_keys, {arguments})
+    except AttributeError:  # Perhaps a tensor is None.
+        _jit_check_devices({arguments})
+        raise
     if _jit_keys.raw_repr() not in _jit_plain:
         return _jit_redispatch(_jit_keys, {arguments})
     {launch}
