@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from torch_jit_ops.runtime import _torch
+
 from .support.backends import BACKENDS
 
 settings.register_profile(
@@ -21,6 +23,14 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _warm_path():
+    """A test that compiles a dual level must not take the warm path from the tests after it."""
+    plain = set(_torch.PLAIN_CUDA)
+    yield
+    _torch.PLAIN_CUDA.update(plain)
 
 
 @pytest.fixture(params=BACKENDS, ids=lambda backend: backend.name)

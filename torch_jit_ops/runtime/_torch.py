@@ -1,6 +1,7 @@
 """The one module that uses PyTorch's private names."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -21,8 +22,9 @@ transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 increment_version: Callable[[Sequence[torch.Tensor]], None] = _C._increment_version
 
 _plain = _C.DispatchKeySet(_C.DispatchKey.CUDA) | _C.DispatchKeySet(_C.DispatchKey.AutogradCUDA)
-# Key sets of calls on CUDA tensors that no mode, subclass or transform wants to see.
-PLAIN_CUDA = frozenset({_plain.raw_repr(), (_plain | _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)).raw_repr()})
+# Key sets of calls on CUDA tensors that no mode, subclass or transform wants to see. See `notice_dual_level`.
+PLAIN_CUDA = {_plain.raw_repr(), (_plain | _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)).raw_repr()}
+_probing = threading.Lock()  # Dual levels belong to the process: one thread's probe would look like one to another's.
 
 # For generated code, which cannot afford the call.
 TANGENTS_ACTIVE = "_jit_forward_ad._current_level >= 0"
@@ -36,14 +38,24 @@ def tangents_active() -> bool:
     """Whether forward-mode differentiation is under way. A graph from Dynamo starts it without telling Python."""
     if forward_ad._current_level >= 0:
         return True
-    if TracingContext.try_get() is None:
+    if PLAIN_CUDA and TracingContext.try_get() is None:
         stack = _C._functorch.get_interpreter_stack()
         return stack is not None and any(level.key() == _C._functorch.TransformType.Jvp for level in stack)
     try:
-        _C._exit_dual_level(level=_C._enter_dual_level())
+        with _probing:
+            _C._exit_dual_level(level=_C._enter_dual_level())
     except RuntimeError:  # Levels do not nest.
         return True
     return False
+
+
+def notice_dual_level() -> None:
+    """For fakes. A graph that Dynamo traces in a dual level may run as it is, where only a probe finds that level.
+
+    From then on no call of this process counts as plain, and each one probes. Other processes pay nothing.
+    """
+    if eager_tangents_active() and TracingContext.try_get() is not None:
+        PLAIN_CUDA.clear()
 
 
 def fp32_matmul_precision() -> str:

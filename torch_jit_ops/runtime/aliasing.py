@@ -1,5 +1,6 @@
 """Keeps an op that writes to an argument from reading what it has already overwritten."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,14 @@ from .spec import TensorSpec
 def _same_elements(first: TensorSpec, second: TensorSpec) -> bool:
     """Whether the two are the same view, given that they start at the same address."""
     return (first.shape, first.strides, first.dtype) == (second.shape, second.strides, second.dtype)
+
+
+def check_written_apart(signature: Signature, args: Sequence[Any]) -> None:
+    """Refuse a written tensor that starts inside a contiguous one. Views with gaps may interleave."""
+    written = [(signature.names[i], args[i]) for i in signature.mutated if args[i] is not None and args[i].numel()]
+    for (name, x), (other, y) in itertools.permutations(written, 2):
+        if 0 <= x.data_ptr() - y.data_ptr() < y.nbytes and y.is_contiguous():
+            raise ValueError(f"{name} overlaps {other}; expected separate memory, since both are written")
 
 
 def guard(
@@ -40,6 +49,8 @@ def guard(
             distance = addresses[slot] - addresses[out_slot]
             if -span < distance < out_span and span and (distance or not may_coincide):
                 return retry(*args[:i], args[i].clone(), *args[i + 1 :])
+        if len(written) > 1:
+            check_written_apart(signature, args)
         _torch.increment_version([args[i] for i in written])
         return run(addresses)
 

@@ -154,6 +154,7 @@ class JitOp:
             raise NotImplementedError(f"{self.name} has no CPU reference; move its tensors to a GPU")
         args = self.signature.join(args, kwargs)
         result = self.allocate(args)
+        aliasing.check_written_apart(self.signature, args)
         _torch.increment_version([args[i] for i in self.signature.mutated if args[i] is not None])
         with _torch.without_autocast("cpu"):
             self.signature.call(self.reference, args, *([] if result is None else [result]))
@@ -163,6 +164,7 @@ class JitOp:
     def _fake(self, *args: Any, **kwargs: Any) -> Any:
         args = self.signature.join(args, kwargs)
         _torch.key_compile_caches(__name__, lambda: fingerprint(_traced))
+        _torch.notice_dual_level()
         for name, value in zip(self.signature.names, args, strict=True):
             if isinstance(value, torch.dtype) and _torch.compiling_corrupts_dtypes():
                 raise NotImplementedError(
