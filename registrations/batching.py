@@ -32,6 +32,13 @@ def _check_one(op: JitOp, dims: Dims, args: Sequence[Any], keywords: dict[str, A
     return op.output(*map(entry, args, dims), **keywords)
 
 
+def _check_written(op: JitOp, dims: Dims, args: Sequence[Any]) -> None:
+    for i in op.signature.mutated:
+        if args[i] is not None and dims[i] is None:
+            name = op.signature.names[i]
+            raise RuntimeError(f"{name} is not mapped by vmap; expected a mapped one, since every entry writes to it")
+
+
 def _mapped_in_front(results: Any) -> tuple[Any, Any]:
     return results, (0,) * len(results) if isinstance(results, tuple) else 0
 
@@ -73,10 +80,9 @@ def register_product(plain: JitOp, saving: JitOp, out_op: JitOp) -> None:
 
     def write(info: Any, dims: Dims, out: Tensor, *tensors: Any, activation: str | None) -> tuple[None, None]:
         _check_one(out_op, dims, (out, *tensors), {"activation": activation})
-        if dims[0] is None:
-            raise RuntimeError("out is not mapped by vmap; expected a mapped one, since every entry writes to it")
+        _check_written(out_op, dims, (out, *tensors))
         result, _ = _map_product(plain, plain, info, dims[1:], *tensors, activation=activation, out_dtype=out.dtype)
-        out.movedim(dims[0], 0).copy_(result)
+        _in_front(out, dims[0]).copy_(result)
         return None, None
 
     plain.register_vmap(functools.partial(_map_product, plain, plain))
@@ -85,6 +91,7 @@ def register_product(plain: JitOp, saving: JitOp, out_op: JitOp) -> None:
 
 
 def _one_by_one(op: JitOp, info: Any, dims: Dims, *args: Any, **keywords: Any) -> Any:
+    _check_written(op, dims, args)
     if info.batch_size == 0:
         raise RuntimeError(f"vmap has no entries; {op.name} needs at least one with these arguments mapped")
     entries = [

@@ -1,6 +1,7 @@
 """`grouped_gemm` and `grouped_gemm_out`. Each form's gradients are products of the other form and of its own."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -124,7 +125,9 @@ def _save(ctx: Any, needs: Sequence[bool], output: Any, a: Tensor, b: Tensor, *r
     offsets, _a_scale, b_scale, bias, residual, activation, _ = rest
     ctx.epilogue = derivatives.Epilogue.of(bias, residual, activation)
     ctx.dtype, ctx.by_rows, ctx.b_strides = a.dtype, b.dim() == 3, b.stride()
-    return a if needs[1] else None, b if needs[0] else None, offsets, b_scale, output[1] if activation else None
+    b_and_scale = (b, b_scale) if needs[0] else (None, None)
+    inner = (offsets, output[1] if activation else None) if True in needs[:6] else (None, None)
+    return a if needs[1] else None, *b_and_scale, *inner
 
 
 def _times_turned(grad: Tensor, b: Tensor, offsets: Tensor, scale: Tensor | None) -> Tensor:
@@ -135,7 +138,7 @@ def _times_turned(grad: Tensor, b: Tensor, offsets: Tensor, scale: Tensor | None
 
 
 def _backward(ctx: Any, grad: Tensor | None, grad_saved: Tensor | None = None) -> list[Tensor | None]:
-    (a, b, offsets, b_scale, saved), needs = ctx.saved_tensors, ctx.needs_input_grad
+    (a, b, b_scale, offsets, saved), needs = ctx.saved_tensors, ctx.needs_input_grad
     inner = ctx.epilogue.inner_gradient(grad, grad_saved, saved)
     grad_a = grad_b = grad_bias = None
     if needs[0]:
@@ -156,7 +159,7 @@ def _backward(ctx: Any, grad: Tensor | None, grad_saved: Tensor | None = None) -
 
 
 def _jvp(ctx: Any, da: Tensor | None, db: Tensor | None, *tangents: Tensor | None) -> Any:
-    (a, b, offsets, b_scale, saved), (dbias, dresidual) = ctx.saved_tensors, tangents[3:5]
+    (a, b, b_scale, offsets, saved), (dbias, dresidual) = ctx.saved_tensors, tangents[3:5]
     dtype = None if ctx.like[1] == a.dtype else ctx.like[1]
     pairs = [(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
     terms = [grouped_gemm(x, y, offsets, None, b_scale, out_dtype=dtype) for x, y in pairs]
@@ -178,7 +181,7 @@ def _through_saving(a: Tensor, b: Tensor, offsets: Tensor, *rest: Any) -> Tensor
 
 
 def _flops(a: torch.Size, b: torch.Size, *_: Any, **__: Any) -> int:
-    return 2 * a.numel() * b[-1]
+    return 2 * math.prod(a) * b[-1]  # `Size.numel` would fix a symbolic size.
 
 
 grouped_gemm.register_gradient(Gradient(_save, _backward, _jvp), instead=_through_saving)

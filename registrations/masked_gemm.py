@@ -1,5 +1,6 @@
 """`masked_gemm_out`: groups of a fixed capacity, of which only the first rows count."""
 
+import math
 from typing import Any
 
 import torch
@@ -87,4 +88,4 @@ def masked_gemm_out(out: Any, *tensors: Any, activation: str | None, expected_ro
 
 masked_gemm_out.register_autocast("a", "b", "bias")
 batching.register_one_by_one(masked_gemm_out)
-register_flop_formula(masked_gemm_out.packet)(lambda _, a, b, *__, **___: 2 * a.numel() * b[-1])
+register_flop_formula(masked_gemm_out.packet)(lambda _, a, b, *__, **___: 2 * math.prod(a) * b[-1])

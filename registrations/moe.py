@@ -1,5 +1,6 @@
 """`moe`. Without a gradient it is one plan; with one, the same steps are ops that record theirs."""
 
+import math
 from typing import Any
 
 import torch
@@ -153,7 +154,7 @@ def _recorded(*args: Any) -> Tensor:
 def _flops(
     _: torch.Size, ids: torch.Size, __: torch.Size, w_up: torch.Size, w_down: torch.Size, *___: Any, **____: Any
 ) -> int:
-    return 2 * ids.numel() * (w_up[1:].numel() + w_down[1:].numel())
+    return 2 * math.prod(ids) * (math.prod(w_up[1:]) + math.prod(w_down[1:]))
 
 
 moe.register_gradient(None, instead=_recorded)

@@ -13,11 +13,13 @@ from ..planning import routing
 from ..planning.problem import Factor
 from ..runtime import Gradient, JitOp, Launch, TensorSpec, jit_op
 from . import batching, derivatives
+from .groups import check_group_count
 from .product import widen
 
 
 def _sorted_output(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Each pair's position, and where each expert's rows end."""
+    check_group_count("w_down", experts)  # In a training graph with a dynamic count, nothing has checked it yet.
     return ids.new_empty(ids.shape, dtype=torch.int32), ids.new_empty(experts, dtype=torch.int32)
 
 
@@ -75,7 +77,7 @@ def _gradient(op: JitOp, adjoint: JitOp) -> Gradient:
     def save(
         _: Any, needs: Sequence[bool], __: Tensor, rows: Tensor, weights: Tensor | None, positions: Tensor
     ) -> tuple[Tensor | None, ...]:
-        return rows if needs[1] else None, weights, positions
+        return rows if needs[1] else None, weights if needs[0] else None, positions
 
     def backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
         (rows, weights, positions), grad_weights = ctx.saved_tensors, None
