@@ -7,8 +7,9 @@ from torch.utils import checkpoint
 from torch_jit_ops import gemm
 
 from .support.accuracy import ACTIVATIONS
+from .support.backends import DEVICE
 from .support.compare import assert_near, assert_same, copied, gradients, saved_by
-from .support.samples import EXACT, LEARNING, SAMPLES, K, M, N, Sample, each, named, randn, weight
+from .support.samples import EXACT, LEARNING, SAMPLES, TOP_K, G, K, M, N, Sample, each, named, randn, weight
 
 WRITING = [sample for sample in SAMPLES if sample.writes]
 
@@ -115,6 +116,15 @@ def test_the_result_may_be_changed_in_place(sample):
         ("fp8_linear", "trained", "x", "weight", []),
         ("fp8_linear", "frozen", "residual", "", []),
         ("fp8_linear", "frozen", "x", "weight weight_scale", [(M, N)]),
+        ("grouped_gemm", "rows", "a", "b offsets", []),
+        ("grouped_gemm", "rows", "b", "a offsets", []),
+        ("grouped_gemm", "tail", "bias", "offsets", [(M, N)]),
+        ("grouped_gemm", "tail", "residual", "", []),
+        ("grouped_gemm", "frozen", "a", "b b_scale offsets", []),
+        ("grouped_gemm", "frozen", "bias", "offsets", []),
+        ("moe", "biases", "expert_weights", "", [(M * TOP_K, K), (M, TOP_K)]),
+        ("moe", "biases", "w_down", "expert_weights", [(M * TOP_K, N // 2), (G,), (M, TOP_K)]),
+        ("moe", "biases", "x", "expert_weights w_down w_up", [(M, TOP_K), (G,), (M * TOP_K, N), (G,), (M, TOP_K)]),
     ],
 )
 def test_only_what_the_backward_needs_is_saved(op, label, learns, kept, others):
@@ -179,10 +189,10 @@ def test_changing_a_saved_operand_is_noticed():
 def test_writing_to_a_saved_tensor_is_noticed(sample):
     tensors = sample.tensors()
     for _ in range(2):  # The second call finds its plan.
-        product = torch.ones_like(tensors["out"], requires_grad=True) * tensors["out"]
+        product = torch.ones((), device=DEVICE, requires_grad=True) * tensors["out"].view(torch.uint8)
         versions = {name: x._version for name, x in tensors.items()}
         sample(tensors)
-        assert [name for name, x in tensors.items() if x._version != versions[name]] == ["out"]
+        assert [name for name, x in tensors.items() if x._version != versions[name]] == sample.written
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             product.sum().backward()
 

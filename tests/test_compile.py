@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_jit_ops
 from torch_jit_ops import gemm
+from torch_jit_ops.runtime import _torch
 
 from .support.backends import DEVICE, OPS, forget_plans
 from .support.compare import assert_same, copied, gradients
@@ -33,6 +34,7 @@ def assert_runs_like_eager(compiled, sample, tensors):
     twins = copied(tensors)
     result, wanted = compiled(tensors), sample(twins)
     assert_same(result, wanted)
+    assert_same(tensors, twins)
     if any(x.requires_grad for x in tensors.values()):
         assert_same(gradients(result, tensors), gradients(wanted, twins))
 
@@ -40,7 +42,7 @@ def assert_runs_like_eager(compiled, sample, tensors):
 def assert_one_graph_serves_every_m(sample, grad):
     backend = CompileCounterWithBackend("aot_eager")
     compiled, dims = torch.compile(as_function(sample), fullgraph=True, backend=backend), sample.row_dims()
-    for rows in (144, 384) if sample.counts_blocks_of_rows else (M, 2, 144):
+    for rows in (144, 384) if sample.counts_blocks_of_rows else (M, 2, sample.other_rows):
         tensors = sample.tensors(rows, grad=grad)
         for name, dim in dims.items():
             torch._dynamo.mark_dynamic(tensors[name], dim)
@@ -122,10 +124,14 @@ def test_dynamo_stays_out_of_a_cold_call_from_code_that_it_skips(sample):
     assert backend.frame_count == 0
 
 
-@each([named("gemm", "swiglu"), named("fp8_linear", "trained")])
+@each([named("gemm", "swiglu"), named("fp8_linear", "trained"), named("grouped_gemm", "tail"), named("moe", "biases")])
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_func_transforms_compile(sample, backend):
-    function, tensors, tangents = as_function(sample), sample.tensors(), sample.tensors()
+    op, base = as_function(sample), sample.tensors()
+    tensors, tangents = [{name: given[name] for name in sample.learns.split()} for given in (base, sample.tensors())]
+
+    def function(given):
+        return op(base | given)
 
     def derivatives(given, change):
         grads = torch.func.grad(lambda x: function(x).float().square().sum())(given)
@@ -135,17 +141,29 @@ def test_func_transforms_compile(sample, backend):
     assert_same(compiled(tensors, tangents), derivatives(tensors, tangents))
 
 
-def test_a_dual_level_inside_a_graph_keeps_the_ops_share_of_a_tangent():
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_dual_level_inside_a_graph_keeps_the_ops_share_of_a_tangent(backend, grad):
     def tangent_of(x, change, w):
         with forward_ad.dual_level():
             dual = forward_ad.make_dual(x, change)
             return forward_ad.unpack_dual(gemm(dual, w) + dual).tangent
 
-    x, change, w = randn(M, N), randn(M, N), weight(N, N).t()
-    assert_same(torch.compile(tangent_of, fullgraph=True, backend="aot_eager")(x, change, w), gemm(change, w) + change)
+    x, change, w = randn(M, N), randn(M, N), weight(N, N).t().requires_grad_(grad)
+    wanted = gemm(change, w) + change  # The graph's calls find this plan.
+    assert_same(torch.compile(tangent_of, fullgraph=True, backend=backend)(x, change, w), wanted)
+    assert not _torch.tangents_active()
 
 
-@each([named("gemm", "swiglu"), named("gated_linear", "bf16"), named("fp8_linear", "trained")])
+def test_graphs_without_a_dual_level_and_eager_tangents_keep_the_warm_path():
+    x, w = randn(M, N), weight(N, N).t()
+    torch.compile(gemm, fullgraph=True, backend="eager")(x, w)
+    with forward_ad.dual_level():
+        gemm(x.to("meta"), w.to("meta"))
+    assert _torch.PLAIN_CUDA
+
+
+@each([named("gemm", "swiglu"), named("gated_linear", "bf16"), named("fp8_linear", "trained"), named("moe", "biases")])
 def test_compiled_autograd_takes_an_eager_forward(sample):
     tensors = sample.tensors(grad=True)
     twins, loss = copied(tensors), sample(tensors).float().square().sum()

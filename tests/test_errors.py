@@ -11,7 +11,7 @@ import torch_jit_ops
 
 from .support.backends import DEVICE, needs_gpu
 from .support.compare import assert_near
-from .support.samples import BF16, E4M3, F16, F32, F64, SAMPLES, K, M, N, each, named
+from .support.samples import BF16, E4M3, F16, F32, F64, SAMPLES, G, K, M, N, each, named
 
 
 def new(*shape, dtype=BF16):
@@ -26,6 +26,11 @@ GEMM, OUT, QUANTIZE = ("gemm", "plain"), ("gemm_out", "residual"), ("quantize", 
 SCALED, SCALED_OUT = ("scaled_gemm", "one-scale"), ("scaled_gemm_out", "residual")
 GATED, GATED_FP8 = ("gated_linear", "bf16"), ("gated_linear", "frozen")
 TRAINED, FROZEN = ("fp8_linear", "trained"), ("fp8_linear", "frozen")
+ROWS, ALONG_K, FP8_ALONG_K = [("grouped_gemm", label) for label in ("rows", "along-k", "fp8-along-k")]
+FROZEN_ROWS, GROUPED_OUT = ("grouped_gemm", "frozen"), ("grouped_gemm_out", "residual")
+MASKED, MASKED_FP8 = ("masked_gemm_out", "bf16"), ("masked_gemm_out", "fp8-out")
+MOE, MOE_FP8 = ("moe", "biases"), ("moe", "frozen")
+I32 = torch.int32
 HUGE = 2**31
 NO_TERMS = {"bias": None, "residual": None, "activation": "swiglu"}
 
@@ -87,6 +92,37 @@ WRONG = [
     (GATED, {"w_up": new(N + 8, K)}, ValueError, "w_up has shape [264, 384]; expected [256, 384]"),
     (GATED, {"w_up": new(N, K, dtype=E4M3)}, TypeError, "w_up is torch.float8_e4m3fn; expected torch.bfloat16"),
     (GATED_FP8, {"up_scale": None}, ValueError, "up_scale is None; expected the scale of *"),
+    (ROWS, {"a": new(2, M, K)}, ValueError, "a has shape [2, 48, 384]; expected [M, K]"),
+    (ROWS, {"b": new(2, K, N)}, ValueError, "b has shape [2, 384, 256]; expected [3, 384, 256]"),
+    (ROWS, {"b": new(G, K, N, dtype=F16)}, TypeError, "b is torch.float16; expected torch.bfloat16 or *"),
+    (ROWS, {"offsets": new(G)}, TypeError, "offsets is torch.bfloat16; expected torch.int32 or *"),
+    (ROWS, {"offsets": new(G, 1, dtype=I32)}, ValueError, "offsets has shape [3, 1]; expected [G]"),
+    (ROWS, {"bias": new(N)}, ValueError, "bias has shape [256]; expected [3, 256]"),
+    (ROWS, {"a_scale": new()}, ValueError, "a_scale is given; expected None*"),
+    (ALONG_K, {"b": new(K, N)}, ValueError, "b has shape [384, 256]; expected [48, 256]"),
+    (ALONG_K, {"offsets": new(4097, dtype=I32)}, ValueError, "offsets has 4097 groups; expected at most 4096"),
+    (FP8_ALONG_K, {"a": new(M, K), "a_scale": None}, TypeError, "a is torch.bfloat16; expected torch.float8*"),
+    (FROZEN_ROWS, {"b_scale": None}, ValueError, "b_scale is None; expected the scale of *"),
+    (FROZEN_ROWS, {"b_scale": new(2, 3, 2)}, ValueError, "the batch of b_scale has shape [2]; expected * to [3]"),
+    (GROUPED_OUT, {"out": new(G, M, N)}, ValueError, "out has shape [3, 48, 256]; expected [48, 256]"),
+    (GROUPED_OUT, {"out": strided((M, N), (0, 1))}, ValueError, "out has shape *; expected no overlap*"),
+    (MASKED, {"a": new(M, K)}, ValueError, "a has shape [48, 384]; expected [G, capacity, K]"),
+    (MASKED, {"counts": new(2, dtype=I32)}, ValueError, "counts has shape [2]; expected [3]"),
+    (MASKED, {"out_scale": new(G, M, 2, dtype=F32)}, ValueError, "out_scale is given; expected None*"),
+    (MASKED_FP8, {"out_scale": None}, ValueError, "out_scale is None; expected a place for *"),
+    (MASKED_FP8, {"out_scale": new(G, M, 1)}, TypeError, "out_scale is torch.bfloat16; expected torch.float32"),
+    (MASKED_FP8, {"out_scale": strided((G, M, 1), (0, 1, 1), F32)}, ValueError, "out_scale has *no overlap*"),
+    (MOE, {"x": new(1, M, K)}, ValueError, "x has shape [1, 48, 384]; expected [T, H]"),
+    (MOE, {"expert_ids": new(M, 2)}, TypeError, "expert_ids is torch.bfloat16; expected torch.int32 or *"),
+    (MOE, {"expert_weights": new(M, 3)}, ValueError, "expert_weights has shape [48, 3]; expected [48, 2]"),
+    (MOE, {"activation": "gelu"}, ValueError, "w_up has shape [3, 256, 384]; expected [3, 128, 384]"),
+    (MOE, {"w_down": new(4097, K, 0)}, ValueError, "w_down has 4097 groups; expected at most 4096"),
+    (MOE, {"down_bias": new(K)}, ValueError, "down_bias has shape [384]; expected [3, 384]"),
+    (MOE, {"limit": 0.0}, ValueError, "limit is 0.0; expected a positive number or None"),
+    (MOE, {"activation": "geglu", "alpha": 2.0}, ValueError, "alpha is 2.0; expected 1 for *"),
+    (MOE_FP8, {"interleaved": True}, ValueError, "w_up has shape [3, 2, 128, 384]; expected [E, 2I, H]"),
+    (MOE_FP8, {"down_scale": None}, ValueError, "down_scale is None; expected the scale of *"),
+    (MOE_FP8, {"up_scale": new(2, 1, 3)}, ValueError, "up_scale has shape [2, 1, 3]; expected four dimensions*"),
 ]
 wrong_calls = pytest.mark.parametrize(
     ("key", "changes", "error", "message"), WRONG, ids=[f"{key[0]}-{message[:30]}" for key, *_, message in WRONG]
@@ -155,3 +191,18 @@ def test_a_dynamic_dimension_of_2_to_the_31_is_refused_when_the_graph_runs():
     compiled(few, b)
     with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(ValueError, match=r"below 2\^31"):
         compiled(strided((HUGE, K), (0, 1))(), b)
+
+
+@each([named(*ROWS), named(*MASKED), named(*MOE)])
+@pytest.mark.parametrize("grad", [False, True])
+def test_too_many_groups_are_refused_when_a_graph_with_a_dynamic_count_runs(sample, grad):
+    torch.compiler.reset()
+    compiled = torch.compile(getattr(torch_jit_ops, sample.op), fullgraph=True, backend="aot_eager")
+    tensors = sample.tensors(16, 32, 64)
+    for name in [name for name, x in tensors.items() if len(x) == G]:
+        tensors[name] = tensors[name].new_zeros((4097, *tensors[name].shape[1:]))
+        torch._dynamo.mark_dynamic(tensors[name], 0)
+    for name in sample.learns.split():
+        tensors[name].requires_grad_(grad)
+    with pytest.raises(ValueError, match=r"^(offsets|counts|w_down) has 4097 groups"):  # Tracing would wrap the error.
+        compiled(**tensors)

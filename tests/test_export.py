@@ -36,12 +36,12 @@ def exported(sample):
 def test_an_exported_program_keeps_the_op_and_serves_any_m(sample):
     program = exported(sample).run_decompositions()
     assert f"dgjit.{sample.op}.default" in program.graph_module.code
-    for rows in (144, 384) if sample.counts_blocks_of_rows else (0, 1, 144):
+    for rows in (144, 384) if sample.counts_blocks_of_rows else (0, 1, sample.other_rows):
         tensors = sample.tensors(rows)
         assert_same(program.module()(copied(tensors)), sample(tensors))
 
 
-@each([named("gemm", "swiglu"), named("fp8_linear", "swiglu")])
+@each([named("gemm", "swiglu"), named("fp8_linear", "swiglu"), named("grouped_gemm", "tail"), named("moe", "biases")])
 def test_an_exported_program_can_be_trained(sample):
     tensors = sample.tensors(grad=True)
     assert_same(gradients(exported(sample).module()(tensors), tensors), gradients(sample(tensors), tensors))
@@ -62,7 +62,7 @@ def test_a_saved_program_runs_in_a_new_process(tmp_path):
     everything = Calls(lambda tensors: [sample(given) for sample, given in zip(SAMPLES, tensors, strict=True)])
     inputs, shapes = [sample.tensors(160) for sample in SAMPLES], [dynamic_rows(sample) for sample in SAMPLES]
     torch.export.save(torch.export.export(everything, (inputs,), dynamic_shapes=(shapes,)), tmp_path / "program.pt2")
-    inputs = [sample.tensors(144) for sample in SAMPLES]
+    inputs = [sample.tensors(sample.other_rows) for sample in SAMPLES]
     torch.save(inputs, tmp_path / "inputs.pt")
     script = """
 import sys, torch, torch_jit_ops

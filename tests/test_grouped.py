@@ -11,7 +11,9 @@ from torch_jit_ops.planning.tiles import Choice
 
 from .support.accuracy import COARSE, Bounded, assert_within, dequantized, expected
 from .support.backends import DEVICE, forced, needs_gpu, needs_hopper
+from .support.compare import assert_same, copied
 from .support.groups import clamped, ends_of, expected_groups, in_fp8, randn
+from .support.samples import named
 
 NAN = float("nan")
 SIZES = [(5, 7, 9), (1, 127, 129), (0, 0, 300, 0), (64, 65, 0, 191), (3,)]
@@ -166,6 +168,25 @@ def test_masked_fp8_result_is_the_quantised_product(backend, capacity, n, activa
     assert torch.equal(scale[counted], wanted_scale[counted])
     assert torch.equal(out.float()[counted], wanted.float()[counted])
     assert (dequantized(out, scale)[~counted] == 1).all()
+
+
+def test_masked_results_may_overwrite_the_inputs_and_share_a_buffer():
+    sample = named("masked_gemm_out", "fp8-out")
+    tensors = sample.tensors()
+    rows = tensors["a"]
+    tensors |= {"out": rows[..., :128], "out_scale": rows.view(torch.float32)[..., 32:33]}
+    tensors["out_scale"].fill_(0.0)
+    apart = copied(tensors)
+    assert_same((sample(tensors), tensors["out_scale"]), (sample(apart), apart["out_scale"]))
+
+
+def test_masked_results_that_overlap_each_other_are_refused():
+    sample = named("masked_gemm_out", "fp8-out")
+    tensors = sample.tensors()
+    inside = tensors["out"].view(torch.float32).flatten()[4:][: tensors["out_scale"].numel()]
+    sample(tensors)  # A plan for these shapes must not let the next call through.
+    with pytest.raises(ValueError, match=r"^out_scale overlaps out; expected separate memory"):
+        sample(tensors | {"out_scale": inside.view_as(tensors["out_scale"])})
 
 
 @needs_hopper

@@ -8,13 +8,12 @@ from hypothesis import strategies as st
 import torch_jit_ops as ops
 from torch_jit_ops.registrations.routing import sort_pairs
 
-from .support.accuracy import GATED, POINTWISE, Bounded, activated, assert_within, expected, unit
+from .support.accuracy import GATED, Bounded, activated, assert_within, expected, unit
 from .support.backends import DEVICE, needs_gpu
-from .support.groups import ends_of, in_fp8, plain_grouped, randn
+from .support.groups import GPT_OSS, ends_of, gate_of, in_fp8, plain_grouped, plain_moe, randn
 from .support.plans import launches, scratch_bytes
 from .support.strategies import poison_free_memory
 
-GPT_OSS = {"interleaved": True, "alpha": 1.702, "up_offset": 1.0, "limit": 0.7}
 GATES = [GPT_OSS, {"limit": 0.5}, {"limit": 0.5, "limit_after": True}, {"interleaved": True, "activation": "geglu"}]
 
 
@@ -30,24 +29,6 @@ def layer(device, tokens=9, experts=4, top_k=2, hidden=40, inner=24, gated=True,
         w_up,
         w_down,
     )
-
-
-def gate_of(pre, activation="swiglu", interleaved=False, alpha=1, up_offset=0, limit=None, limit_after=False):
-    if activation not in GATED:
-        return POINTWISE[activation](pre)
-    gate, up = (pre[..., ::2], pre[..., 1::2]) if interleaved else pre.chunk(2, -1)
-    limit = limit or torch.inf
-    gate = POINTWISE[GATED[activation]](alpha * (gate if limit_after else gate.clamp(max=limit))) / alpha
-    return (gate.clamp(max=limit) if limit_after else gate) * (up.clamp(-limit, limit) + up_offset)
-
-
-def plain_moe(x, ids, weights, w_up, w_down, up_bias=None, down_bias=None, **gate):
-    """In float64, and differentiable."""
-    valid = (ids >= 0) & (ids < len(w_up))
-    ids = ids.where(valid, 0)
-    pre = torch.einsum("th,tjih->tji", x.double(), w_up.double()[ids]) + (0 if up_bias is None else up_bias[ids])
-    y = torch.einsum("tji,tjhi->tjh", gate_of(pre, **gate), w_down.double()[ids])
-    return ((y + (0 if down_bias is None else down_bias[ids])) * weights[..., None]).where(valid[..., None], 0).sum(1)
 
 
 def bounded_moe(x, ids, weights, w_up, w_down, up_bias, down_bias, activation):

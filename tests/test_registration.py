@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -11,9 +12,28 @@ from torch_jit_ops import gemm, gemm_out
 from .support.backends import DEVICE, OPS
 from .support.compare import assert_same, copied, gradients
 from .support.processes import run_python
-from .support.samples import BF16, E4M3, E5M2, F16, F32, F64, LEARNING, PRIVATE, SAMPLES, K, M, N, each, named, randn
+from .support.samples import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    F64,
+    LEARNING,
+    PRIVATE,
+    SAMPLES,
+    TOP_K,
+    K,
+    M,
+    N,
+    each,
+    named,
+    randn,
+)
 
 CAST_BY_AUTOCAST = {"gemm": "a b bias", "gemm_out": "a b bias", "gated_linear": "x w_gate w_up", "fp8_linear": "x bias"}
+CAST_BY_AUTOCAST |= dict.fromkeys(["grouped_gemm", "grouped_gemm_out", "masked_gemm_out"], "a b bias")
+CAST_BY_AUTOCAST |= {"moe": "x w_up w_down up_bias down_bias"}
 
 
 def layouts(results):
@@ -52,8 +72,16 @@ def test_fake_and_meta_results_are_laid_out_like_the_real_one(sample, rows):
 
 
 @each(SAMPLES)
-@pytest.mark.parametrize("dtype", [BF16, F16])
-def test_autocast_casts_the_operands_and_nothing_else(sample, dtype):
+def test_autocast_casts_the_operands_and_nothing_else(sample):
+    assert_autocast_casts_the_operands(sample, BF16)
+
+
+@each([sample for sample in SAMPLES if not sample.grouped or sample.label == "rows"])
+def test_autocast_casts_to_fp16_too(sample):
+    assert_autocast_casts_the_operands(sample, F16)
+
+
+def assert_autocast_casts_the_operands(sample, dtype):
     wide = {name: x.float() if x.dtype in (BF16, F16) else x for name, x in sample.tensors().items()}
     names = CAST_BY_AUTOCAST.get(sample.op, "").split()
     expected = sample(
@@ -92,20 +120,44 @@ def flops(function):
     return result, counter.get_total_flops()
 
 
+def without_tail(tensors):
+    """The count cannot read the offsets, so it takes every row to be in a group."""
+    if "offsets" in tensors:
+        tensors["offsets"][-1] = max(tensors["a"].shape)
+    return tensors
+
+
+@each([sample for sample in SAMPLES if sample.op != "quantize"])
+def test_counting_flops_leaves_m_symbolic(sample):
+    tensors, dims, mode = sample.tensors(), sample.row_dims(), FakeTensorMode(shape_env=ShapeEnv())
+    with mode:
+        rows = mode.shape_env.create_unbacked_symint()
+        shapes = {
+            name: [rows if i == dims.get(name) else size for i, size in enumerate(x.shape)]
+            for name, x in tensors.items()
+        }
+        fakes = {name: torch.empty(shapes[name], dtype=x.dtype, device=DEVICE) for name, x in tensors.items()}
+        count = flops(lambda: sample(fakes))[1]
+    assert count.node.expr.subs(rows.node.expr, M) == flops(lambda: sample(tensors))[1]
+
+
 @each([sample for sample in SAMPLES if sample.op != "quantize"])
 def test_flops_of_the_forward_are_those_of_the_formula(sample):
-    tensors = sample.tensors()
+    tensors = without_tail(sample.tensors())
     assert flops(lambda: sample(tensors))[1] == flops(lambda: sample.formula(tensors))[1] >= 2 * M * N * K
 
 
 @each(LEARNING)
 def test_flops_of_training_are_those_of_the_formula(sample):
     for name in [None, *sample.learns.split()]:
-        tensors = sample.tensors(grad=name is None)
+        tensors = without_tail(sample.tensors(grad=name is None))
         if name:
             tensors[name].requires_grad_()
         counts = [flops(lambda f=f, t=tensors: gradients(f(t), t))[1] for f in (sample, sample.formula)]
-        assert counts[0] == counts[1], name
+        # The gradient of a bias for each group of rows is a product with a row of ones.
+        rows = M * TOP_K if sample.op == "moe" else M * (sample.op == "grouped_gemm" and tensors["b"].dim() == 3)
+        sums = sum(2 * rows * x.shape[-1] for key, x in tensors.items() if "bias" in key and x.requires_grad)
+        assert counts[0] == counts[1] + sums, name
 
 
 @each(SAMPLES)

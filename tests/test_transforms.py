@@ -33,7 +33,12 @@ def stacked(sample, names, dim, count=2):
     """`count` sets of tensors that differ in `names`, and those tensors stacked along `dim`."""
     base = sample.tensors()
     entries = [base | {name: x for name, x in sample.tensors().items() if name in names} for _ in range(count)]
-    return entries, {name: torch.stack([entry[name] for entry in entries]).movedim(0, dim) for name in names}
+
+    def stack(xs):  # Another layout would be more kernels for each grouped op.
+        turned = sample.grouped and not xs[0].is_contiguous()
+        return torch.stack([x.mT for x in xs]).mT if turned else torch.stack(xs)
+
+    return entries, {name: stack([entry[name] for entry in entries]).movedim(0, dim) for name in names}
 
 
 @each(LEARNING + EXACT)
@@ -101,7 +106,7 @@ def test_hessian_vector_products_follow_the_formula(sample):
 def test_vmap_over_any_argument_equals_a_loop(sample):
     names = list(sample.tensors())
     for mapped in [names, *[[name] for name in names]]:
-        entries, tensors = stacked(sample, {*mapped, *["out"] * sample.writes}, 0)
+        entries, tensors = stacked(sample, {*mapped, *sample.written}, 0)
         wanted = torch.stack([sample(copied(entry)) for entry in entries])
         result = func.vmap(lambda given, base=entries[0]: sample(base | given))(tensors)
         assert result.dtype == wanted.dtype
@@ -147,7 +152,16 @@ def test_per_sample_gradients_follow_the_formula(sample):
         assert_all_near({name: x[i] for name, x in found.items()}, wanted, sample.precision(entry))
 
 
-@pytest.mark.parametrize(("op", "label"), [("gemm", "plain"), ("gated_linear", "bf16"), ("fp8_linear", "trained")])
+@pytest.mark.parametrize(
+    ("op", "label"),
+    [
+        ("gemm", "plain"),
+        ("gated_linear", "bf16"),
+        ("fp8_linear", "trained"),
+        ("grouped_gemm", "rows"),
+        ("moe", "biases"),
+    ],
+)
 def test_vmap_obeys_autocast(op, label):
     sample = named(op, label)
     first = next(iter(sample.tensors()))
@@ -158,11 +172,12 @@ def test_vmap_obeys_autocast(op, label):
         assert_same(function(mapped[first].to(F32)), wanted)
 
 
-def test_vmap_refuses_an_out_that_all_entries_share():
-    sample = named("gemm_out", "residual")
-    tensors = sample.tensors()
-    with pytest.raises(RuntimeError, match="out is not mapped"):
-        func.vmap(lambda a: sample(tensors | {"a": a}))(randn(2, M, K))
+@each([sample for sample in SAMPLES if sample.writes])
+def test_vmap_refuses_an_out_that_all_entries_share(sample):
+    for shared in sample.written:
+        entries, mapped = stacked(sample, {"a", *sample.written} - {shared}, 0)
+        with pytest.raises(RuntimeError, match=f"^{shared} is not mapped"):
+            func.vmap(lambda given, base=entries[0]: sample(base | given))(mapped)
 
 
 def test_errors_under_vmap_speak_of_one_entry():

@@ -5,7 +5,7 @@ import torch
 
 def assert_near(result, reference, precision):
     assert result.shape == reference.shape
-    largest = reference.abs().max().item() if reference.numel() else 0
+    largest = reference.double().abs().max().item() if reference.numel() else 0
     torch.testing.assert_close(result.double(), reference.double(), rtol=0, atol=precision * largest)
 
 

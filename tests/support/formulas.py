@@ -3,6 +3,7 @@
 import torch
 
 from .accuracy import GATED, POINTWISE, dequantized
+from .groups import plain_grouped, plain_moe
 
 
 def rounded(x, rows, cols):
@@ -15,16 +16,17 @@ def rounded(x, rows, cols):
     return result.double() + (x - x.detach())
 
 
-def _gemm(a, b, bias=None, residual=None, activation=None, **_):
-    y = a @ b
-    if bias is not None:
-        y = y + (bias if b.dim() > 1 else bias[0])
+def _finished(y, residual=None, activation=None, **_):
     if activation in GATED:
         gate, up = y.tensor_split(2, -1)
         y = POINTWISE[GATED[activation]](gate) * up
     elif activation:
         y = POINTWISE[activation](y)
     return y if residual is None else y + residual
+
+
+def _gemm(a, b, bias=None, **rest):
+    return _finished(a @ b if bias is None else a @ b + (bias if b.dim() > 1 else bias[0]), **rest)
 
 
 def _scaled_gemm(a, b, a_scale, b_scale, **rest):
@@ -43,4 +45,36 @@ def _gated_linear(x, w_gate, w_up, gate_scale=None, up_scale=None, activation="s
     return _fp8_linear(x, w_gate, gate_scale, activation=GATED[activation]) * _fp8_linear(x, w_up, up_scale)
 
 
-FORMULAS = {"gemm": _gemm, "scaled_gemm": _scaled_gemm, "fp8_linear": _fp8_linear, "gated_linear": _gated_linear}
+def _real(a, b, a_scale, b_scale):
+    if b_scale is None:
+        return a, b
+    return rounded(a, 1, 128) if a_scale is None else dequantized(a, a_scale), dequantized(b, b_scale)
+
+
+def _grouped_gemm(a, b, offsets, a_scale=None, b_scale=None, bias=None, **rest):
+    return _finished(plain_grouped(*_real(a, b, a_scale, b_scale), offsets, bias), **rest)
+
+
+def _masked_gemm(out, a, b, counts, a_scale=None, b_scale=None, bias=None, out_scale=None, **rest):
+    """An FP8 `out` is given as it is stored, for a width of one block."""
+    y = _gemm(*_real(a, b, a_scale, b_scale), None if bias is None else bias[:, None], **rest)
+    y = y if out_scale is None else y * 448 / y.abs().amax(-1, keepdim=True)
+    return y.where((torch.arange(a.shape[1], device=a.device) < counts[:, None])[..., None], out)
+
+
+def _moe(x, expert_ids, expert_weights, w_up, w_down, up_scale=None, down_scale=None, **rest):
+    if up_scale is not None:
+        w_up, w_down = dequantized(w_up, up_scale), dequantized(w_down, down_scale)
+        rest["operand"] = lambda rows: rounded(rows, 1, 128)
+    return plain_moe(x, expert_ids, expert_weights, w_up.flatten(1, -2), w_down, **rest)
+
+
+FORMULAS = {
+    "gemm": _gemm,
+    "scaled_gemm": _scaled_gemm,
+    "fp8_linear": _fp8_linear,
+    "gated_linear": _gated_linear,
+    "grouped_gemm": _grouped_gemm,
+    "masked_gemm": _masked_gemm,
+    "moe": _moe,
+}

@@ -6,7 +6,9 @@ import torch
 
 import torch_jit_ops
 
-from .accuracy import COARSE, Bounded, activated, dequantized, expected, unit
+from .accuracy import COARSE, GATED, POINTWISE, Bounded, activated, dequantized, expected, unit
+
+GPT_OSS = {"interleaved": True, "alpha": 1.702, "up_offset": 1.0, "limit": 0.7}
 
 
 def randn(*shape, device, dtype=torch.bfloat16):
@@ -20,7 +22,7 @@ def ends_of(sizes, device, dtype=torch.int32):
 def clamped(offsets, extent):
     """The groups as slices."""
     parts, start = [], 0
-    for end in offsets.tolist():
+    for end in map(int, offsets):  # `tolist` fails under `torch.func`.
         parts.append(slice(start, start := min(max(start, end), extent)))
     return parts
 
@@ -54,3 +56,23 @@ def plain_grouped(a, b, offsets, bias=None):
     if by_rows:
         return torch.cat([*pieces, a.new_zeros(a.shape[0] - parts[-1].stop, b.shape[-1])])
     return torch.stack(pieces)
+
+
+def gate_of(pre, activation="swiglu", interleaved=False, alpha=1, up_offset=0, limit=None, limit_after=False):
+    if activation not in GATED:
+        return POINTWISE[activation](pre)
+    gate, up = (pre[..., ::2], pre[..., 1::2]) if interleaved else pre.tensor_split(2, -1)
+    limit = limit or torch.inf
+    gate = POINTWISE[GATED[activation]](alpha * (gate if limit_after else gate.clamp(max=limit))) / alpha
+    return (gate.clamp(max=limit) if limit_after else gate) * (up.clamp(-limit, limit) + up_offset)
+
+
+def plain_moe(x, ids, weights, w_up, w_down, up_bias=None, down_bias=None, operand=lambda rows: rows, **gate):
+    """In float64, and differentiable. `operand` gives a product's input as the product sees it."""
+    valid = (ids >= 0) & (ids < len(w_up))
+    chosen, pairs, pieces = ids.where(valid, 0).flatten(), operand(x.double()).repeat_interleave(ids.shape[1], 0), []
+    for e, (up, down) in enumerate(zip(w_up.double(), w_down.double(), strict=True)):
+        pre = pairs[chosen == e] @ up.t() + (0 if up_bias is None else up_bias[e])
+        pieces.append(operand(gate_of(pre, **gate)) @ down.t() + (0 if down_bias is None else down_bias[e]))
+    y = torch.cat(pieces)[chosen.argsort(stable=True).argsort()].unflatten(0, ids.shape)
+    return (y * weights[..., None]).where(valid[..., None], 0).sum(1)
