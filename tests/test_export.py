@@ -23,7 +23,8 @@ class Calls(torch.nn.Module):
 
 
 def dynamic_rows(sample):
-    rows = torch.export.Dim("many_rows", min=129) if sample.counts_blocks_of_rows else torch.export.Dim("rows")
+    rows = torch.export.Dim("tokens" if sample.grouped else "rows")  # In one program, one name is one size.
+    rows = torch.export.Dim("many_rows", min=129) if sample.counts_blocks_of_rows else rows
     dims = sample.row_dims()
     return {name: {dims[name]: rows} if name in dims else None for name in sample.tensors()}
 
