@@ -205,6 +205,39 @@ def test_every_hopper_tile_serves_groups(tile, along_k):
 
 
 @needs_gpu
+@pytest.mark.parametrize("rows", [48, 1000])
+def test_nothing_is_touched_beside_tensors_that_begin_or_end_an_allocation(rows):
+    """TMA reads near a map's base for rows that are out of bounds, so a base outside the tensor can fault."""
+    offsets = ends_of([5, 0, rows - 9], DEVICE)
+    for side in (slice(rows * 128), slice(-rows * 128, None)):
+        torch.cuda.empty_cache()
+        a, b, out = [torch.randn(2**24, device=DEVICE, dtype=torch.bfloat16)[side].view(rows, 128) for _ in range(3)]
+        weights = ops.grouped_gemm(a.t(), b, offsets)
+        assert_within(weights, expected_groups(a.t(), b, offsets))
+        ops.grouped_gemm_out(out, a, weights, offsets)
+        assert_within(out, expected_groups(a, weights, offsets))
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float8_e4m3fn], ids=str)
+def test_large_masked_results_stop_at_their_counts(dtype):
+    a, w, counts = (
+        randn(3, 300, 64, device=DEVICE),
+        randn(3, 512, 64, device=DEVICE),
+        torch.tensor([1, 299, 130], device=DEVICE),
+    )
+    out, scale = torch.ones(3, 300, 512, device=DEVICE).to(dtype), torch.ones(3, 300, 4, device=DEVICE)
+    ops.masked_gemm_out(out, a, w.mT, counts, None, None, None, scale if dtype.itemsize == 1 else None)
+    counted, (value, slack) = torch.arange(300, device=DEVICE) < counts[:, None], expected(a, w.mT)
+    result = dequantized(out, scale)
+    assert (result[~counted] == 1).all()
+    rounding = torch.finfo(dtype).eps * (
+        value.abs() + dequantized(torch.ones_like(value), scale) * (dtype.itemsize == 1) / 64
+    )
+    assert_within(result[counted], Bounded(value[counted], (slack + rounding)[counted]))
+
+
+@needs_gpu
 def test_a_group_of_many_bands(backend):
     a, b, offsets = randn(7000, 64, device=DEVICE), randn(3, 64, 520, device=DEVICE), ends_of([4500, 3, 2400], DEVICE)
     assert_within(ops.grouped_gemm(a, b, offsets), expected_groups(a, b, offsets))

@@ -231,6 +231,7 @@ def moe(
 
     An id outside `[0, E)` adds nothing. FP8 weights come with their scales, and then both products'
     inputs are quantised in 1x128 blocks. gpt-oss is `interleaved=True, alpha=1.702, up_offset=1, limit=7`.
+    While a gradient is recorded, a gate with such options is a step of its own, after rounding to `x`'s dtype.
 
     Args:
         x: `[T, H]`.

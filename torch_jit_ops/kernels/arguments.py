@@ -11,6 +11,10 @@ whose inner tuples hold constants ends with a constant, or those turn into None 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
+WINDOW = tl.constexpr(2**30)  # The rows in a window of a windowed map.
+
 
 class Matrix(NamedTuple):
     """A batch of matrices read through pointers. Strides are in elements."""

@@ -33,6 +33,11 @@ def step_depth(problem: Problem, tile: Tile) -> int:
     return BLOCK if size == 1 else tile.depth // size
 
 
+def _is_cut_by_tma(operand: TensorSpec) -> bool:
+    """Whether TMA can start and stop anywhere along K, which it can only along outer dimensions."""
+    return layouts.is_transposed(operand) and layouts.has_windows(operand)
+
+
 def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule, int]:
     """The schedule, and the most pieces of work that it has. `pointers` says that operands are read through them."""
     (tile, ways), groups = choice, problem.groups
@@ -42,9 +47,12 @@ def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule
     row_tiles = k_bounds = split = anywhere = None
     count = math.prod(batch) * -(-m // tile.rows)
     if groups and groups.along_k:
-        # TMA starts anywhere only along outer dimensions, and scale blocks count from column 0.
-        k_bounds, turned = groups.table(None), layouts.is_transposed(a) and layouts.is_transposed(b)
-        anywhere = Constant(b.dtype.itemsize > 1 and (pointers or turned))
+        # FP8 steps are scale blocks, which count from column 0.
+        k_bounds = groups.table(None)
+        anywhere = Constant(
+            b.dtype.itemsize > 1
+            and (pointers or all(map(_is_cut_by_tma, (a, *[x.b.values for x in problem.branches]))))
+        )
     elif groups:
         row_tiles, count, batch = groups.table(tile.rows), groups.most_tiles(tile.rows), ()
     count *= -(-n // cols) * ways

@@ -84,8 +84,11 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Laun
     # With more work than SMs, some would get two blocks of this launch, and others none.
     shares_sm = tile.shares_sm and count <= sms and not problem.groups
     shape = _shape(tile, widths, size, out.dtype.itemsize, scales, quantizes, shares_sm)
-    by_tma = shape.staging and layouts.tma_writes(out) and all([layouts.tma_writes(x) for _, _, x in branches if x])
-    block = arguments.Block(tile.rows // shape.roles, shape.chunk, problem.has_row_groups) if by_tma else None
+    written = [out, *[saved for _, _, saved in branches if saved]]
+    by_tma = shape.staging and all(map(layouts.tma_writes, written))
+    if cut := problem.has_row_groups:
+        by_tma = by_tma and all(map(layouts.has_windows, written))
+    block = arguments.Block(tile.rows // shape.roles, shape.chunk, cut) if by_tma else None
     prefetches = shares_sm and not any([layouts.is_transposed(b.values) for b, _, _ in branches])
 
     windowed = schedule.k_bounds is not None and schedule.starts_anywhere.value

@@ -4,13 +4,14 @@ import functools
 import math
 from typing import NamedTuple
 
-from ..kernels.arguments import Matrix, Tiled
+from ..kernels.arguments import WINDOW, Matrix, Tiled
 from ..runtime import Constant, Int, TensorMap, TensorSpec
-from ..runtime.spec import ALIGNMENT
+from ..runtime.spec import ALIGNMENT, SMALL_TENSOR
 from .problem import MAX_EXTENT
 
 _ONE, _TRUE, _FALSE = Constant(1), Constant(True), Constant(False)
 _MAX_STRIDE_BYTES = 2**40
+_WRAPPING_BYTES = 2**64 // WINDOW.value
 
 
 def _is_transposed(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
@@ -88,13 +89,21 @@ def tiled(spec: TensorSpec, rows: int, cols: int) -> Tiled:
     return Tiled(TensorMap(seen, (1, *block) if steps else block), steps, transposed, _FALSE)
 
 
-def windowed(spec: TensorSpec, rows: int, cols: int) -> Tiled:
-    """Like `tiled`, but window i of the map holds the block's worth of rows in memory before row i.
+def has_windows(spec: TensorSpec) -> bool:
+    """Whether `windowed` is safe. Where a map seems large, TMA touches the first 128 KiB for what is out of bounds."""
+    return spec.span >= SMALL_TENSOR and max(spec.strides[-2:]) * spec.dtype.itemsize < _WRAPPING_BYTES
 
-    The first windows start before the tensor does. No kernel uses that part of them.
+
+def windowed(spec: TensorSpec, rows: int, cols: int) -> Tiled:
+    """Like `tiled`, but window i of the map holds the `WINDOW` rows of memory before row i.
+
+    The map has to start at the tensor, so an outer coordinate of `WINDOW` steps back by overflowing 64 bits.
     """
     (seen, block, _), steps, transposed, _ = tiled(spec, rows, cols)
-    rows = block[-2]
     (*batch, height, width), (*batch_strides, stride, _) = seen.shape, seen.strides
-    windows = seen.as_strided((*batch, height + 1, rows, width), (*batch_strides, stride, stride, 1), -rows * stride)
-    return Tiled(TensorMap(windows, (1, *block)), steps, transposed, _TRUE)
+    back = _WRAPPING_BYTES // spec.dtype.itemsize - stride
+    shape, strides = (
+        (*batch, WINDOW.value + 1, height + 1, WINDOW.value, width),
+        (*batch_strides, back, stride, stride, 1),
+    )
+    return Tiled(TensorMap(seen.as_strided(shape, strides), (1, 1, *block)), steps, transposed, _TRUE)

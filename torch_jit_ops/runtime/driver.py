@@ -12,6 +12,7 @@ from cuda.bindings import driver as cuda
 from . import binaries
 from .arguments import parameter_codes
 from .launch import Variant
+from .spec import SMALL_TENSOR
 from .store import Binary
 from .target import device_target
 
@@ -143,7 +144,7 @@ def encode_map(
     )
     encoded = check(made)
     words = _MapWords.from_address(encoded.getPtr())
-    if _version() <= 13010 and (sum(map(operator.mul, shape, strides)) - sum(strides)) * size + 1 < 128 * 1024:
+    if _version() <= 13010 and (sum(map(operator.mul, shape, strides)) - sum(strides)) * size + 1 < SMALL_TENSOR:
         words[1] &= ~(1 << 21)  # These drivers set a bit that is wrong for small tensors; Triton clears it too.
     return bytes(words)
 

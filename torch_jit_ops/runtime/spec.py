@@ -12,6 +12,7 @@ import torch
 from .target import Target
 
 ALIGNMENT = 16  # Bytes: the widest vector access, and what TMA asks of addresses and strides.
+SMALL_TENSOR = 128 * 1024  # Bytes: TMA may touch this much of any tensor that its map does not show to be smaller.
 
 
 @dataclass(eq=False, slots=True)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from ..arguments import Part, Product, Schedule, Tiled, Work
+from ..arguments import WINDOW, Part, Product, Schedule, Tiled, Work
 from ..schedule import skip_batch
 from ._gluon import gl, gluon, mbarrier
 
@@ -50,14 +50,13 @@ def as_matrix(buffer: tl.tensor) -> tl.tensor:
 
 @gluon.jit
 def coordinates(tiled: Tiled, work: Work, row: tl.tensor, col: tl.tensor) -> tl.tuple:
-    """Window i of a windowed map holds the rows just before row i, as many as a block has. A block that
-    starts inside a window is cut off where the window ends."""
+    """Window i of a windowed map holds the rows before row i, so a block is cut off where its window ends."""
     outer, inner = (col, row) if tiled.transposed else (row, col)
     at = (outer, inner)
     if tiled.windowed:  # Results stop at the end of a group of rows, and transposed operands at that of one along K.
         SIZE: gl.constexpr = tiled.map.block_type.shape[len(tiled.map.block_type.shape) - 2]
         kept = max(min((work.k_end if tiled.transposed else work.row_end) - outer, SIZE), 0)
-        at = (outer + kept, SIZE - kept, inner)
+        at = (WINDOW + outer * 0, outer + kept, WINDOW - kept, inner)
     if len(tiled.batch_strides) > 0:
         at = (skip_batch(row * 0, tiled.batch_strides, work),) + at
     return at
