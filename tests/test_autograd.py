@@ -83,7 +83,7 @@ def test_a_gradient_penalty_follows_the_formula(sample):
         assert_near(found[name], wanted[name], 2 * sample.precision(tensors))
 
 
-@each([sample for sample in LEARNING if sample.label != "gpt-oss"])  # Recorded, that gate gets a rounded input.
+@each([sample for sample in LEARNING if sample.keeps_its_bits_when_recorded])
 def test_recording_and_inference_mode_leave_the_bits_alone(sample):
     tensors = sample.tensors(grad=True)
     recorded = sample(tensors)

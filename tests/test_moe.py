@@ -92,6 +92,11 @@ def test_clamped_and_interleaved_gates(backend, gate, recorded):
     assert_rows_close(ops.moe(*args, None, None, *biases, **gate), plain_moe(*args, *biases, **gate), 2e-3)
 
 
+def test_a_gate_s_constants_keep_their_precision_in_fp64(backend):
+    args = layer(backend.device, dtype=torch.float64)
+    assert_rows_close(ops.moe(*args, **GPT_OSS), plain_moe(*args, **GPT_OSS), 1e-14)
+
+
 @pytest.mark.parametrize("tokens", [1, 12, 140])
 @pytest.mark.parametrize(("inner", "form"), [(128, "stacked"), (192, "apart"), (256, "apart"), (192, "interleaved")])
 def test_fp8_experts_equal_their_steps(backend, tokens, inner, form):

@@ -70,6 +70,11 @@ class Sample:
         """Whether a result has `ceil(M / 128)` rows. PyTorch compiles a dimension of 1 apart from the other sizes."""
         return self.options.get("block", [1])[0] == 128
 
+    @property
+    def keeps_its_bits_when_recorded(self):
+        """A gate with options is then a step of its own, which gets a rounded input."""
+        return "limit" not in self.options
+
     def tensors(self, m=M, n=N, k=K, *, grad=False):
         made = self.make(m, n, k)
         return {name: x.requires_grad_(grad and name in self.learns.split()) for name, x in made.items()}

@@ -89,13 +89,14 @@ def activate(x: tl.tensor, NAME: tl.constexpr, FINE: tl.constexpr, ALPHA: tl.con
 
 @triton.jit
 def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    return tl.minimum(x, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    """`tl.minimum` would round the limit to fp32."""
+    return tl.where(x > LIMIT, LIMIT, x)
 
 
 @triton.jit
 def gated(gate: tl.tensor, up: tl.tensor, NAME: tl.constexpr, FINE: tl.constexpr, GATE: tl.constexpr) -> tl.tensor:
     if GATE.limit is not None:
-        up = tl.maximum(_at_most(up, GATE.limit), -GATE.limit, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.where(up < -GATE.limit, -GATE.limit, _at_most(up, GATE.limit))
         if not GATE.limit_after:
             gate = _at_most(gate, GATE.limit)
     gate = activate(gate, NAME, FINE, GATE.alpha)
