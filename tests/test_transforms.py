@@ -49,7 +49,7 @@ def test_tangents_follow_the_formula(sample):
         primals, tangents = [{name: source[name] for name in names} for source in (learnt, others)]
         result, tangent = func.jvp(op, (primals,), (tangents,))
         if sample.keeps_its_bits_when_recorded:
-        assert_same(result, op(primals))
+            assert_same(result, op(primals))
         assert tangent.dtype == result.dtype
         wanted, precision = func.jvp(formula, (primals,), (tangents,))[1], sample.precision(sample.tensors())
         assert_near(tangent, wanted, precision)
