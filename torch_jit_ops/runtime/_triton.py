@@ -17,8 +17,9 @@ from triton.compiler.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 
-from .arguments import Type
+from .arguments import Type, parameter_codes
 from .launch import Variant
+from .parameters import leaves, refuse_map_reductions
 from .store import Binary
 
 _ELEMENTS = {
@@ -37,15 +38,21 @@ _ELEMENTS = {
 }
 
 
-def _signature(described: Type, path: tuple[int, ...], constants: dict[Any, Any], hints: dict[Any, Any]) -> Any:
+def _signature(
+    described: Type, path: tuple[int, ...], constants: dict[Any, Any], hints: dict[Any, Any], gluon: bool
+) -> Any:
     """Triton's spelling of a type. It wants constants and hints apart, each under its path."""
     match described:
         case ("tuple", kind, *members):
-            spelled = [_signature(member, (*path, i), constants, hints) for i, member in enumerate(members)]
+            spelled = [_signature(member, (*path, i), constants, hints, gluon) for i, member in enumerate(members)]
             return getattr(kind, "_make", tuple)(spelled)
         case ("constant", _, value):
             constants[path] = value
             return "constexpr"
+        case ("map" | "pointer", dtype, _) if dtype not in _ELEMENTS:
+            raise TypeError(f"a Triton kernel cannot take a {dtype} tensor; view it as a dtype of the same size")
+        case ("map", dtype, block) if not gluon:  # The compiler chooses the layout.
+            return f"tensordesc<{_ELEMENTS[dtype]}{list(block)}>"
         case ("map", dtype, block):
             layout = NVMMASharedLayout.get_default_for(list(block), triton.language.str_to_ty(_ELEMENTS[dtype], None))
             return f"tensordesc<{_ELEMENTS[dtype]}{list(block)},{layout!r}>"
@@ -58,13 +65,30 @@ def _signature(described: Type, path: tuple[int, ...], constants: dict[Any, Any]
 
 def _source(variant: Variant) -> ASTSource:
     kernel = variant.kernel
+    if not isinstance(kernel, triton.JITFunction):
+        raise TypeError(
+            f"the kernel is a {type(kernel).__name__}; expected a CudaKernel, or a @triton.jit or @gluon.jit "
+            "function without autotune or heuristics"
+        )
     types = dict(zip(kernel.arg_names, variant.arguments[2:], strict=False))
     types |= {name: ("constant", kind, value) for name, kind, value in variant.constants}
-    if len(variant.arguments[2:]) + len(variant.constants) != len(types) or types.keys() != set(kernel.arg_names):
+    repeated = len(variant.arguments[2:]) + len(variant.constants) != len(types)
+    for parameter in kernel.params:
+        if parameter.name in types:
+            if parameter.is_constexpr and parameter_codes(types[parameter.name]):
+                raise TypeError(f"{parameter.name} of {kernel.__name__} is a constexpr; give it as a keyword")
+        elif parameter.has_default and (parameter.is_constexpr or parameter.default is None):
+            default = parameter.default
+            default = default.value if isinstance(default, triton.language.constexpr) else default
+            types[parameter.name] = ("constant", type(default), default)
+    if repeated or types.keys() != set(kernel.arg_names):
         raise TypeError(f"{kernel.__name__} takes ({', '.join(kernel.arg_names)}); got ({', '.join(types)})")
     constants: dict[Any, Any] = {}
     hints: dict[Any, Any] = {}
-    signature = {name: _signature(types[name], (i,), constants, hints) for i, name in enumerate(kernel.arg_names)}
+    signature = {
+        name: _signature(types[name], (i,), constants, hints, kernel.is_gluon())
+        for i, name in enumerate(kernel.arg_names)
+    }
     return (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
 
 
@@ -86,6 +110,7 @@ def _options(variant: Variant) -> dict[str, Any]:
     return {
         "num_warps": variant.num_warps,
         "num_stages": variant.num_stages,
+        "num_ctas": variant.num_ctas,
         "maxnreg": variant.maxnreg,
         "enable_fp_fusion": triton.knobs.language.default_fp_fusion,
         "ptx_options": triton.knobs.nvidia.ptxas_options,
@@ -101,8 +126,13 @@ def identity(variant: Variant, arch: int) -> str:
     return repr((kernel, _options(variant), arch, _compiler_identity(), knobs))
 
 
-def compile_stages(variant: Variant, arch: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return what each stage of the compiler made, by name, and the metadata that they recorded."""
+def compile_stages(
+    variant: Variant, arch: int, texts: dict[str, str] | None = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return what each stage of the compiler made, by name, and the metadata that they recorded.
+
+    A stage rewrites the module of the one before it, so `texts` is given each as it stood.
+    """
     source, target = _source(variant), GPUTarget("cuda", arch, 32)
     backend = make_backend(target)
     options = backend.parse_options(_options(variant))
@@ -117,12 +147,31 @@ def compile_stages(variant: Variant, arch: int) -> tuple[dict[str, Any], dict[st
     metadata = {"target": target, **options.__dict__}
     for name, lower in stages.items():
         stages[name] = module = lower(module, metadata)
+        if texts is not None and not isinstance(module, bytes):
+            texts[name] = str(module)
     return stages, metadata
 
 
+def source(variant: Variant) -> str:
+    return variant.kernel.src
+
+
+def listings(variant: Variant, arch: int) -> dict[str, str]:
+    """The text of each stage of the compiler, by name."""
+    texts: dict[str, str] = {}
+    compile_stages(variant, arch, texts)
+    return texts
+
+
 def compile_binary(variant: Variant, arch: int) -> Binary:
+    takes_maps = any(leaf[0] == "map" for leaf in leaves(variant.arguments))
+    if arch < 90 and (takes_maps or variant.num_ctas > 1):
+        feature = "a TensorMap" if takes_maps else "num_ctas"
+        raise NotImplementedError(f"{variant.kernel.__name__} has {feature}, which needs sm_90 or newer; got sm_{arch}")
     stages, metadata = compile_stages(variant, arch)
+    name = metadata["name"]
     if metadata["global_scratch_size"]:
-        raise NotImplementedError(f"{metadata['name']} makes tensor descriptors on the device; pass a TensorMap")
+        raise NotImplementedError(f"{name} makes tensor descriptors on the device; pass a TensorMap")
+    refuse_map_reductions(name, stages["ptx"])
     maps = [(list(meta["block_size"]), meta["swizzle"]) for meta in metadata["tensordesc_meta"] or ()]
-    return Binary(metadata["name"], stages["cubin"], 32 * metadata["num_warps"], metadata["shared"], maps)
+    return Binary(name, stages["cubin"], 32 * metadata["num_warps"], metadata["shared"], maps, ctas=variant.num_ctas)

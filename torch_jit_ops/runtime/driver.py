@@ -2,21 +2,24 @@
 
 import ctypes
 import functools
+import math
 import operator
-import struct
 from dataclasses import dataclass
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from . import binaries
-from .arguments import parameter_codes
-from .launch import Variant
+from . import binaries, parameters
+from .arguments import Type
+from .launch import Attributes, Variant
 from .spec import SMALL_TENSOR
 from .store import Binary
-from .target import device_target
+from .target import Target, device_target
 
-MAP_BYTES, MAP_ALIGNMENT = 128, 64
+MAP_BYTES, MAP_ALIGNMENT = parameters.MAP_BYTES, parameters.MAP_ALIGNMENT
+_PORTABLE_CLUSTER = 8
+_DYNAMIC_LIMIT = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_LARGE_CLUSTERS = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
 _SOME_ADDRESS = 512
 _MapWords = ctypes.c_uint64 * (MAP_BYTES // 8)
 
@@ -41,36 +44,34 @@ def activate(device: int) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A kernel on one device. It is never unloaded, as a CUDA graph may refer to it."""
+    """A kernel on one device."""
 
     handle: int
+    library: Any
     binary: Binary
-    numbers: struct.Struct  # Packs the numbers into the parameter block, skipping the addresses.
+    target: Target
+    numbers: parameters.Numbers  # Packs `Packed.numbers` into the parameter block, skipping the addresses.
+    number_slots: tuple[parameters.Slot, ...]  # The offset and `struct` code of each, or None if it is not passed.
     address_offsets: tuple[int, ...]  # Where each pointer and each tensor map starts.
     lead: int  # Bytes from an aligned address to a block whose tensor maps are aligned.
 
 
 @functools.cache
 def load(variant: Variant, device: int) -> Function:
-    """Load a kernel on `device`, whose context must be current."""
-    binary = binaries.binary(variant, device_target(device))
+    """Load a kernel on `device`, whose context must be current. It is never unloaded: a CUDA graph may refer to it."""
+    target = device_target(device)
+    return load_binary(binaries.binary(variant, target), variant.arguments, target)
+
+
+def load_binary(binary: Binary, arguments: Type, target: Target) -> Function:
+    """Load a copy of the kernel that nothing else shares, in the current context."""
     library = check(cuda.cuLibraryLoadData(binary.cubin, [], [], 0, [], [], 0))
     function = check(cuda.cuKernelGetFunction(check(cuda.cuLibraryGetKernel(library, binary.name.encode()))))
-    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    check(cuda.cuFuncSetAttribute(function, limit, binary.shared_memory))
-
-    codes = parameter_codes(variant.arguments)
-    sizes, real = [*map(struct.calcsize, codes), 8, 8], _parameters(function)  # Triton adds two scratch pointers.
-    if sizes != [size for _, size in real]:
-        raise RuntimeError(
-            f"{binary.name} takes parameters of {[s for _, s in real]} bytes; its arguments have {sizes}"
-        )
-    layout, end = "=", 0
-    for code, (offset, size) in zip([*codes, "8x", "8x"], real, strict=True):
-        layout, end = f"{layout}{offset - end}x{code}", offset + size
-    addresses = [(offset, size) for code, (offset, size) in zip(codes, real, strict=False) if code.endswith("x")]
-    lead = next((-offset % MAP_ALIGNMENT for offset, size in addresses if size == MAP_BYTES), 0)
-    return Function(int(function), binary, struct.Struct(layout), tuple(offset for offset, _ in addresses), lead)
+    check(cuda.cuFuncSetAttribute(function, _DYNAMIC_LIMIT, binary.shared_memory))
+    if binary.parameters is not None and target.arch >= 90:  # C++ source may fix a cluster's size itself.
+        check(cuda.cuFuncSetAttribute(function, _LARGE_CLUSTERS, 1))
+    layout = parameters.lay_out(binary.name, arguments, binary.parameters, _parameters(function))
+    return Function(int(function), library, binary, target, *layout)
 
 
 def _parameters(function: Any) -> list[tuple[int, int]]:
@@ -86,16 +87,65 @@ def parameter_header(at: int, block: int, size: int) -> tuple[int, ...]:
     return cuda.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, block, cuda.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, at + 40, 0, size
 
 
+def check_attributes(binary: Binary, target: Target, attributes: Attributes) -> None:
+    """Raise if the target cannot start the kernel like this. Needs no GPU."""
+    needed = binary.static_shared_memory + binary.shared_memory + attributes.shared_memory
+    if needed > target.shared_memory:
+        raise ValueError(
+            f"{binary.name} needs {needed} bytes of shared memory; sm_{target.arch} has {target.shared_memory}"
+        )
+    if attributes.cluster and math.prod(attributes.cluster) > 1 and target.arch < 90:
+        raise ValueError(f"cluster is {attributes.cluster}, but sm_{target.arch} has none; they need sm_90 or newer")
+
+
 @functools.lru_cache(maxsize=4096)
-def launch_config(function: Function, grid: tuple[int, ...], stream: int, dependent: bool) -> Any:
+def launch_config(function: Function, grid: tuple[int, ...], stream: int, attributes: Attributes) -> Any:
+    binary, (dependent, cluster, shared_memory, threads) = function.binary, attributes
+    if shared_memory or cluster:
+        check_attributes(binary, function.target, attributes)
+    if shared_memory:
+        _allow_all_shared_memory(function)
+    if binary.ctas > 1:
+        grid, cluster = (grid[0] * binary.ctas, *grid[1:]), (binary.ctas, 1, 1)
     config = cuda.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = function.binary.threads, 1, 1
-    config.sharedMemBytes = function.binary.shared_memory
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads or (binary.threads, 1, 1)
+    config.sharedMemBytes = binary.shared_memory + shared_memory
     config.hStream = stream
-    if dependent:
-        config.attrs, config.numAttrs = [_dependent_launch()], 1
+    if (dependent or cluster) and function.target.arch >= 90:
+        chosen = [_dependent_launch()] if dependent else []
+        if cluster:
+            chosen.append(_clusters_of(cluster))
+            if math.prod(cluster) > _PORTABLE_CLUSTER:
+                check(cuda.cuFuncSetAttribute(function.handle, _LARGE_CLUSTERS, 1))
+        config.attrs, config.numAttrs = chosen, len(chosen)
     return config
+
+
+def _allow_all_shared_memory(function: Function) -> None:
+    """Raise the limit as far as it goes, so that no launch lowers it under another."""
+    attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+    static = check(cuda.cuFuncGetAttribute(attribute, function.handle))
+    check(cuda.cuFuncSetAttribute(function.handle, _DYNAMIC_LIMIT, function.target.shared_memory - static))
+
+
+def occupancy(function: Function, threads: int, shared_memory: int) -> int:
+    """The blocks that fit on one SM, each with this much dynamic shared memory."""
+    if shared_memory > function.binary.shared_memory:
+        _allow_all_shared_memory(function)
+    return int(check(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(function.handle, threads, shared_memory)))
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(check(cuda.cuStreamIsCapturing(stream)) != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
+
+@functools.cache
+def _clusters_of(blocks: tuple[int, ...]) -> Any:
+    attribute = cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = blocks
+    return attribute
 
 
 @functools.cache
