@@ -8,8 +8,8 @@ import time
 import warnings
 from dataclasses import dataclass, replace
 
-from . import _triton, settings, store
-from .launch import Variant
+from . import settings, store
+from .launch import Variant, compiler_of
 from .store import Binary, log
 from .target import Target
 
@@ -52,7 +52,7 @@ def binary(variant: Variant, target: Target) -> Binary:
 
 def _read_or_compile(variant: Variant, arch: int) -> Binary:
     _start_logging()
-    key = hashlib.sha256(_triton.identity(variant, arch).encode()).hexdigest()
+    key = hashlib.sha256(compiler_of(variant).identity(variant, arch).encode()).hexdigest()
     constants = ", ".join(f"{name}={value}" for name, _, value in variant.constants)
     title = f"{variant.kernel.__name__}({constants}) for sm_{arch}"
     if found := store.default_store().read(key):
@@ -64,7 +64,7 @@ def _read_or_compile(variant: Variant, arch: int) -> Binary:
     if settings.current.on_compile == "warn":
         warnings.warn(f"compiling {title}", RuntimeWarning, stacklevel=2)
     start = time.perf_counter()
-    built = _triton.compile_binary(variant, arch)
+    built = compiler_of(variant).compile_binary(variant, arch)
     seconds = time.perf_counter() - start
     counts.compiles += 1
     counts.compile_seconds += seconds

@@ -84,7 +84,7 @@ def _prepare(launch: Launch, places: _Places, device: int, stream: int) -> tuple
         words,
         pointers,
         maps,
-        driver.launch_config(function, launch.grid, stream, launch.dependent),
+        driver.launch_config(function, launch.grid, stream, launch.attributes),
         function.handle,
         header,
     )

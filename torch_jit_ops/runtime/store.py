@@ -28,6 +28,9 @@ class Binary:
     threads: int
     shared_memory: int
     tensor_maps: list[tuple[list[int], int]]  # The box and the swizzle mode of each descriptor.
+    parameters: list[str] | None = None  # The `struct` code of each parameter of a C++ kernel.
+    static_shared_memory: int = 0
+    ctas: int = 1  # Blocks for each program of a Triton kernel.
 
 
 def _checksum(key: str, body: bytes) -> bytes:
