@@ -1,11 +1,19 @@
 """The kernel cache: what it keeps, what its key holds, and how it survives a bad disk."""
 
 import errno
+import gc
+import multiprocessing
 import os
 import shutil
+import signal
+import sys
+import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -199,3 +207,163 @@ def test_on_compile_objects_to_compiles_but_not_to_disk_hits(restart, variant):
             warnings.catch_warnings(action="error", category=RuntimeWarning),
         ):
             assert compiles_and_hits(variant) == (0, 1)
+
+
+def key_of(number):
+    return f"{number:064x}"
+
+
+def age(path, seconds):
+    os.utime(path, (time.time() - seconds,) * 2)
+
+
+def test_cache_is_private_unless_its_folder_was_opened_to_others(tmp_path):
+    folder, umask = tmp_path / "cache", os.umask(0o022)
+    try:
+        Store((folder,)).write("private", ENTRY)
+        assert [path.stat().st_mode & 0o777 for path in (folder, folder / "private.kernel")] == [0o700, 0o600]
+        folder.chmod(0o750)
+        Store((folder,)).write("shared", ENTRY)
+        assert (folder / "shared.kernel").stat().st_mode & 0o777 == 0o640
+    finally:
+        os.umask(umask)
+
+
+def test_limit_removes_the_least_recently_used_of_our_files_in_the_first_folder(tmp_path):
+    own, shipped = tmp_path / "own", tmp_path / "shipped"
+    for folder in (own, shipped):
+        for i in range(3):
+            Store((folder,)).write(key_of(i), ENTRY)
+            age(folder / f"{key_of(i)}.kernel", 100 - i)
+    foreign, fresh = ["notes.kernel", "my.lock", "a.draft"], f"{key_of(8)}.{'0' * 16}.draft"
+    for name in (*foreign, f"{key_of(9)}.{'0' * 16}.draft", f"{key_of(9)}.lock"):
+        (own / name).write_bytes(bytes(10_000))
+        age(own / name, 10_000)
+    (own / fresh).touch()
+    before = store.entries(shipped)
+    disk = Store((own, shipped), limit=3 * before[0].size)
+    disk.read(key_of(0))
+    disk.write(key_of(3), ENTRY)
+    assert set(os.listdir(own)) == {*foreign, fresh, *[f"{key_of(i)}.kernel" for i in (0, 2, 3)]}
+    assert disk.read(key_of(1)) == ENTRY
+    assert store.entries(shipped) == before
+
+
+def test_limit_comes_from_the_environment(restart):
+    for text, limit in {"": 2**30, "1000": 1000, "1.5k": 1536, "2 GiB": 2**31, "none": float("inf")}.items():
+        restart(DGJIT_CACHE_LIMIT=text)
+        assert store.default_store().limit == limit
+    restart(DGJIT_CACHE_LIMIT="lots")
+    with pytest.raises(ValueError, match="DGJIT_CACHE_LIMIT is 'lots'; expected a size"):
+        store.default_store()
+
+
+def test_threads_compile_different_kernels_at_once(restart, variant):
+    both = threading.Barrier(2, timeout=10)
+
+    def compile_together(*_):
+        both.wait()
+        return ENTRY
+
+    with mock.patch.object(_triton, "compile_binary", compile_together), ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(binaries.binary, [variant, variant._replace(num_warps=1)], [H100] * 2)) == [ENTRY] * 2
+
+
+@pytest.fixture
+def ranks(restart, variant, monkeypatch, tmp_path_factory):
+    """`ranks.start(prepare)` forks a process that needs three kernels, from a compiler that only takes time."""
+    context, started = multiprocessing.get_context("fork"), []
+    record = tmp_path_factory.mktemp("record") / "compiles"
+    variants = [variant._replace(num_warps=n) for n in (1, 2, 4)]
+    record.touch()
+
+    def compile_slowly(variant, _):
+        with record.open("a") as file:
+            file.write(f"{variant.num_warps}\n")
+        time.sleep(0.05)
+        return replace(ENTRY, threads=variant.num_warps)
+
+    def rank(prepare):
+        prepare()
+        assert [binaries.binary(each, H100).threads for each in variants] == [1, 2, 4]
+
+    def start(prepare=lambda: None, count=1):
+        started.extend(context.Process(target=rank, args=(prepare,)) for _ in range(count))
+        for process in started[-count:]:
+            process.start()
+        return started[-count:]
+
+    monkeypatch.setattr(_triton, "compile_binary", compile_slowly)
+    binaries.disk_key(variant, 90)  # So that the source is parsed once.
+    yield SimpleNamespace(start=start, compiles=lambda: sorted(record.read_text().split()), barrier=context.Barrier)
+    for process in started:
+        process.kill()
+        process.join()
+
+
+def statuses(processes):
+    for process in processes:
+        process.join(20)
+    return [process.exitcode for process in processes]
+
+
+def signalled_while_writing(number):
+    def write_half(path, data):
+        with path.open("wb") as file:
+            file.write(data[: len(data) // 2])
+        os.kill(os.getpid(), number)
+
+    return lambda: mock.patch.object(Path, "write_bytes", write_half).start()
+
+
+def test_ranks_that_start_together_compile_each_kernel_once(ranks, tmp_path):
+    assert statuses(ranks.start(ranks.barrier(16).wait, 16)) == [0] * 16
+    assert ranks.compiles() == ["1", "2", "4"]
+    assert [bool(store.read_entry(path)) for path in tmp_path.glob("*.kernel")] == [True] * 3
+
+
+def test_ranks_killed_while_writing_harm_no_other(ranks, tmp_path):
+    doomed = ranks.start(signalled_while_writing(signal.SIGKILL), 4)
+    doomed[0].join(20)
+    assert statuses(ranks.start(count=12)) == [0] * 12
+    killed = statuses(doomed).count(-signal.SIGKILL)
+    assert len(list(tmp_path.glob("*.draft"))) == killed > 0
+    assert len(ranks.compiles()) == 3 + killed
+    store.prune(tmp_path, store.DEFAULT_LIMIT, abandoned_after=0)
+    assert [bool(store.read_entry(path)) for path in tmp_path.iterdir()] == [True] * 3
+
+
+def test_stopped_holder_of_a_lock_only_delays_the_others(ranks, monkeypatch):
+    monkeypatch.setattr(store, "LOCK_SECONDS", 0.3)
+    (holder,) = ranks.start(signalled_while_writing(signal.SIGSTOP))
+    os.waitid(os.P_PID, holder.pid, os.WSTOPPED)
+    assert statuses(ranks.start(count=15)) == [0] * 15
+    assert holder.is_alive()
+
+
+@pytest.mark.parametrize(
+    ("broken", "error"),
+    [
+        ("fcntl.flock", errno.ENOLCK),  # NFS without a lock server,
+        ("pathlib.Path.read_bytes", errno.ENOENT),  # or where a rename does not show yet.
+        ("pathlib.Path.write_bytes", errno.ENOSPC),
+        ("os.open", errno.EROFS),
+    ],
+)
+def test_ranks_get_their_kernels_on_a_failing_disk(ranks, tmp_path, broken, error):
+    failing = mock.patch(broken, side_effect=OSError(error, os.strerror(error)))
+    with mock.patch.object(store, "LOCK_SECONDS", 0.2):
+        assert statuses(ranks.start(failing.start, 16)) == [0] * 16
+    assert all(store.read_entry(file.path) for file in store.entries(tmp_path))
+    assert not list(tmp_path.glob("*.draft"))
+
+
+def test_memory_is_bounded_over_many_shapes():
+    def blocks_after(sizes):
+        for i in sizes:
+            launches("gemm", meta(1 + i % 5000, 64 + 8 * i), meta(64 + 8 * i, 64 + 8 * (i % 777)))
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    full = blocks_after(range(5000))
+    assert blocks_after(range(5000, 20_000)) - full < 3000  # One object kept for each shape would be 15,000.
