@@ -5,8 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from .bench import command as bench
+from .commands import cache, explain, info, warmup
 
-COMMANDS = {"bench": bench}
+COMMANDS = {"info": info, "warmup": warmup, "explain": explain, "cache": cache, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
