@@ -80,21 +80,24 @@ def print_first_call(device: str) -> None:
     print(_wall_clock(device, call, [0]))
 
 
-@functools.cache
-def _first_calls(device: str) -> list[float]:
-    """The seconds in a process that finds every cache empty, and then in one that finds what it left."""
-    command = [sys.executable, "-c", f"import {__name__} as host; host.print_first_call({device!r})"]
+def from_empty_caches(source: str, runs: int) -> list[float]:
+    """The seconds that `source` prints in each of `runs` processes. The first finds every cache empty."""
     paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
-    seconds = []
+    command, seconds = [sys.executable, "-c", source], []
     with tempfile.TemporaryDirectory() as folder:
         caches = {name: f"{folder}/{name}" for name in ("DGJIT_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
         settings = {**os.environ, **caches, "PATH": "", "DGJIT_DISABLE_CACHE": "", "PYTHONPATH": os.pathsep.join(paths)}
-        for _ in range(2):
-            child = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=120)
+        for _ in range(runs):
+            child = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=300)
             if child.returncode:
-                raise RuntimeError(f"the first call failed: {child.stderr.strip().rpartition(os.linesep)[2]}")
+                raise RuntimeError(f"the timed process failed: {child.stderr.strip().rpartition(os.linesep)[2]}")
             seconds.append(float(child.stdout.split()[-1]))
     return seconds
+
+
+@functools.cache
+def _first_calls(device: str) -> list[float]:
+    return from_empty_caches(f"import {__name__} as host; host.print_first_call({device!r})", 2)
 
 
 def first_call(device: str, warm_disk: bool) -> Contest:

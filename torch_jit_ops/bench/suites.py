@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import dense, experts, grouped, host, layers
+from . import dense, experts, grouped, host, layers, startup
 from .case import OWN, Case, Contest
 from .figures import Goal
 from .peers import COMPILED, CUBLAS
@@ -70,6 +70,7 @@ _HOST = [
     (Case("first gemm", host.first_call, (False,), "empty cache"), Goal("time", 2e6, "empty cache")),
     (Case("first gemm", host.first_call, (True,), "warm disk cache"), Goal("time", 50e3, "warm disk cache")),
 ]
+_WARMUP_SECONDS = {startup.WEIGHT: 9, startup.DENSE: 30, startup.SPARSE: 30}
 
 SUITES = {
     "bf16": Suite(
@@ -113,6 +114,11 @@ SUITES = {
     ),
     "odd": Suite("gemm in bf16 on unaligned shapes (M, N, K)", shaped(dense.gemm, ODD)),
     "host": Suite("host time of a call", [case for case, _ in _HOST], [goal for _, goal in _HOST]),
+    "warmup": Suite(
+        "warmup for M = 1 to 16,384 from an empty cache",
+        [Case(name, startup.from_nothing, (name,), name) for name in _WARMUP_SECONDS],
+        [Goal("time", seconds * 1e6, name) for name, seconds in _WARMUP_SECONDS.items()],
+    ),
     "grouped": Suite(
         "grouped products in bf16 (groups x rows, N, K)", _grouped(grouped.forward, False), _GROUPED_GOALS
     ),
