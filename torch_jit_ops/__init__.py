@@ -16,10 +16,12 @@ from .ops import (
 from .registrations.scales import dequantize
 from .runtime.binaries import cache_info
 from .runtime.settings import get_options, options, set_options
+from .warming import Layer, warmup
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Layer",
     "cache_info",
     "dequantize",
     "fp8_linear",
@@ -36,4 +38,5 @@ __all__ = [
     "scaled_gemm",
     "scaled_gemm_out",
     "set_options",
+    "warmup",
 ]

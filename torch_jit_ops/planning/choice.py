@@ -2,6 +2,7 @@
 
 import functools
 import math
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from ..runtime import Counters, Options
@@ -18,6 +19,9 @@ BLEND = 4  # The slowest resource decides, softly: this is the order of the norm
 
 MAX_WAYS = 32
 QUANTIZING_ROWS = 16
+
+# While it holds a list, each choice is added to it with its estimate.
+trail: ContextVar[list[tuple[Choice, float]] | None] = ContextVar("trail", default=None)
 
 
 def estimate(tile: Tile, ways: int, m: int, n: int, depth: int, batch: int, size: int, sms: int) -> float:
@@ -109,4 +113,7 @@ def choose(problem: Problem, sms: int, options: Options) -> Choice:
         rows = max(rows, 64)  # Shorter tiles would need a copy.
     kind = Kind(hopper, size, problem.quantizes, branches == 2, scales_each_col, problem.out_scale is not None, rows)
     m += -m % max(rows // 4, 1)  # Neighbouring sizes share an answer.
-    return _cheapest(kind, m, n * branches, k * size, batch, sms, not (options.batch_invariant or groups))
+    chosen = _cheapest(kind, m, n * branches, k * size, batch, sms, not (options.batch_invariant or groups))
+    if (notes := trail.get()) is not None:
+        notes.append((chosen, estimate(*chosen, m, n * branches, k * size, batch, size, sms)))
+    return chosen

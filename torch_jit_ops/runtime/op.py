@@ -23,6 +23,8 @@ _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # The code that shapes a compiled graph. It is one list, as one op's gradient may call any other op.
 _traced: list[Callable[..., Any]] = [autograd.recorder]
 
+OPS: dict[str, "JitOp"] = {}  # By qualified name.
+
 
 class JitOp:
     """An op whose kernels compile on its first real call. Made by `jit_op`."""
@@ -59,6 +61,7 @@ class JitOp:
         library.impl(self._short_name, self._on_cpu, "CPU")
         library.impl(self._short_name, entry, "Autograd", with_keyset=True)
         torch.library.register_fake(name, self._fake, lib=library)
+        OPS[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.op(*args, **kwargs)
