@@ -15,11 +15,12 @@ from ..planning.choice import QUANTIZING_ROWS
 from ..planning.copies import zero_fill
 from ..planning.problem import BLOCK, Factor
 from ..planning.quantize import Quantized, plan_quantize, quantized, scratch_for
-from ..runtime import Gradient, Launch, TensorSpec, jit_op
+from ..runtime import Gradient, Launch, TensorSpec
 from ..runtime.autograd import is_differentiated, tangents_active, transforms_active
 from . import batching, derivatives
 from .activations import GATED
 from .checks import FLOATS, HALF, check_operand
+from .definition import define
 from .linear import check_weight, fp8_operands, input_gradient, real_weight
 from .product import Result, count_flops, describe_result, factor, plan_matmul, write_reference
 from .scales import FP8, blocks_in, check_gated_blocks, dequantize, quantize_reference, refuse_gradients, through_fp8
@@ -85,7 +86,7 @@ def _weights(
     return [quantized(weight.narrow(0, i * rows, rows), BLOCK, launches) for i in range(count)]
 
 
-@jit_op("dgjit::fp8_linear", output=_output, reference=_reference)
+@define("dgjit::fp8_linear", output=_output, reference=_reference)
 def fp8_linear(
     out: Any,
     x: TensorSpec,
@@ -143,7 +144,7 @@ def _saving_reference(out: tuple[Tensor, ...], x: Tensor, *tensors: Any, activat
         out[4].zero_()
 
 
-@jit_op("dgjit::_fp8_linear_saving", output=_output_and_saved, reference=_saving_reference)
+@define("dgjit::_fp8_linear_saving", output=_output_and_saved, reference=_saving_reference)
 def fp8_linear_saving(
     out: Any,
     x: TensorSpec,
@@ -178,7 +179,7 @@ def _gradients_reference(
     out[1].copy_(through_fp8(grad, _BY_TOKENS).t() @ _kept(x, x_scale))
 
 
-@jit_op("dgjit::_fp8_linear_gradients", output=_gradients_output, reference=_gradients_reference)
+@define("dgjit::_fp8_linear_gradients", output=_gradients_output, reference=_gradients_reference)
 def fp8_linear_gradients(
     out: Any, grad: TensorSpec, weight: TensorSpec, x: TensorSpec, x_scale: TensorSpec, *, of_x: bool
 ) -> list[Launch]:

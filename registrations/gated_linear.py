@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime import Gradient, Launch, jit_op
+from ..runtime import Gradient, Launch
 from . import batching, derivatives
 from .activations import GATED, check_activation, halves
 from .checks import FLOATS, HALF, check_operand, check_shape
+from .definition import define
 from .linear import check_weight, fp8_operands, input_gradient, real_weight
 from .product import Result, count_flops, describe_result, factor, matmul_precision, plan_matmul, write_reference
 from .scales import FP8, refuse_gradients
@@ -59,7 +60,7 @@ def _plan(out: Any, *tensors: Any, activation: str) -> list[Launch]:
     return plan_matmul(out, factor(x), [factor(w_gate, gate_scale), factor(w_up, up_scale)], activation=activation)
 
 
-_define = functools.partial(jit_op, reference=_reference, depends_on=matmul_precision)
+_define = functools.partial(define, reference=_reference, depends_on=matmul_precision)
 gated_linear = _define("dgjit::gated_linear", output=_output)(_plan)
 gated_linear_saving = _define("dgjit::_gated_linear_saving", output=_output_and_saved)(_plan)
 

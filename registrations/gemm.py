@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..planning.problem import Factor
-from ..runtime import Gradient, Launch, TensorSpec, jit_op
+from ..runtime import Gradient, Launch, TensorSpec
 from . import batching, derivatives
 from .checks import FLOATS, check_operand, check_out
+from .definition import define
 from .product import Result, count_flops, describe_matmul, matmul_precision, plan_matmul, write_reference
 
 
@@ -82,7 +83,7 @@ def _plan(
     return plan_matmul(out, Factor(a), [Factor(b).mT], bias, residual, activation)
 
 
-_define = functools.partial(jit_op, reference=_reference, depends_on=matmul_precision)
+_define = functools.partial(define, reference=_reference, depends_on=matmul_precision)
 gemm = _define("dgjit::gemm", output=_output)(_plan)
 gemm_saving = _define("dgjit::_gemm_saving", output=_output_and_saved)(_plan)
 gemm_out = _define("dgjit::gemm_out", output=_check_out, mutates=["out"], may_alias={"residual": "out"})(_plan)

@@ -12,10 +12,11 @@ from torch.utils.flop_counter import register_flop_formula
 from ..planning import plan_product
 from ..planning.groups import Groups
 from ..planning.problem import Problem, branches_of
-from ..runtime import Gradient, Launch, jit_op
+from ..runtime import Gradient, Launch
 from . import batching, derivatives
 from .activations import GATED, pointwise_of
 from .checks import check_dtype, check_out, check_shape, surely
+from .definition import define
 from .groups import check_bounds, check_operands, check_rank, group_slices, real_operands
 from .product import Result, apply_epilogue, describe_result, factor, matmul_precision, widen
 from .scales import FP8, check_gated_blocks, dequantize, refuse_gradients
@@ -113,7 +114,7 @@ def _plan(out: Any, *tensors: Any, activation: str | None, **_: Any) -> list[Lau
     return [groups.arrange([] if along_k else [(out, residual), *[(saved, None)] * bool(saved)]), *products]
 
 
-_define = functools.partial(jit_op, reference=_reference, depends_on=matmul_precision)
+_define = functools.partial(define, reference=_reference, depends_on=matmul_precision)
 grouped_gemm = _define("dgjit::grouped_gemm", output=_output)(_plan)
 grouped_gemm_saving = _define("dgjit::_grouped_gemm_saving", output=_output_and_saved)(_plan)
 grouped_gemm_out = _define(

@@ -11,10 +11,11 @@ from ..planning import plan_product
 from ..planning.groups import Groups
 from ..planning.problem import BLOCK, Problem, branches_of
 from ..planning.quantize import require_fp8
-from ..runtime import Launch, jit_op
+from ..runtime import Launch
 from . import batching
 from .activations import GATED, pointwise_of
 from .checks import check_dtype, check_out, check_shape
+from .definition import define
 from .groups import check_bounds, check_operands, check_rank, real_operands
 from .product import apply_epilogue, describe_result, factor, matmul_precision, widen
 from .scales import FP8, blocks_in, check_gated_blocks, check_no_scale, quantize_reference
@@ -66,7 +67,7 @@ def _reference(out: Tensor, *tensors: Any, activation: str | None, **_: Any) -> 
             target[group, : max(count, 0)] = values[group, : max(count, 0)]
 
 
-@jit_op(
+@define(
     "dgjit::masked_gemm_out",
     output=_check,
     reference=_reference,

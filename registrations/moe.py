@@ -10,10 +10,11 @@ from torch.utils.flop_counter import register_flop_formula
 from ..kernels.arguments import Gate
 from ..planning.experts import plan_experts
 from ..planning.problem import BLOCK, PLAIN_GATE, Branch, Factor, branches_of
-from ..runtime import Launch, TensorSpec, jit_op
+from ..runtime import Launch, TensorSpec
 from . import batching
 from .activations import GATED, POINTWISE, check_activation, halves, pointwise_of
 from .checks import FLOATS, HALF, check_dtype, check_operand, check_shape, surely
+from .definition import define
 from .grouped_gemm import grouped_gemm
 from .groups import INTEGERS, check_group_count, check_rank
 from .product import factor, matmul_precision, widen
@@ -136,7 +137,7 @@ def _up_branches(weight: Factor, bias: TensorSpec | None, activation: str, inter
     )
 
 
-@jit_op("dgjit::moe", output=_output, reference=_reference, depends_on=lambda x, *_: matmul_precision(x, x))
+@define("dgjit::moe", output=_output, reference=_reference, depends_on=lambda x, *_: matmul_precision(x, x))
 def moe(out: TensorSpec, *tensors: Any, activation: str, interleaved: bool, **gate: Any) -> list[Launch]:
     x, ids, weights, w_up, w_down, up_scale, down_scale, up_bias, down_bias = tensors
     up = _up_branches(factor(w_up, up_scale), up_bias, activation, interleaved)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..planning.problem import BLOCK, fold_rows
 from ..planning.quantize import WHOLE, Quantized, plan_quantize
-from ..runtime import Launch, TensorSpec, jit_op
+from ..runtime import Launch, TensorSpec
 from .checks import FLOATS, check_dtype, check_operand, surely
+from .definition import define
 from .scales import FP8, blocks_in, quantize_reference
 
 
@@ -50,7 +51,7 @@ def _reference(out: tuple[Tensor, Tensor], x: Tensor, block: Sequence[int], *, p
         target.copy_(value.reshape(target.shape))
 
 
-@jit_op("dgjit::quantize", output=_output, reference=_reference)
+@define("dgjit::quantize", output=_output, reference=_reference)
 def quantize(
     out: tuple[TensorSpec, TensorSpec], x: TensorSpec, block: Sequence[int], *, power_of_two: bool, **_: Any
 ) -> list[Launch]:

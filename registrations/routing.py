@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ..planning import routing
 from ..planning.problem import Factor
-from ..runtime import Gradient, JitOp, Launch, TensorSpec, jit_op
+from ..runtime import Gradient, JitOp, Launch, TensorSpec
 from . import batching, derivatives
+from .definition import define
 from .groups import check_group_count
 from .product import widen
 
@@ -32,7 +33,7 @@ def _sort_reference(out: tuple[Tensor, Tensor], ids: Tensor, experts: int) -> No
     out[1].copy_(chosen.bincount(minlength=experts)[:experts].cumsum(0))
 
 
-@jit_op("dgjit::_sort_pairs", output=_sorted_output, reference=_sort_reference)
+@define("dgjit::_sort_pairs", output=_sorted_output, reference=_sort_reference)
 def sort_pairs(out: tuple[TensorSpec, TensorSpec], ids: TensorSpec, experts: int) -> list[Launch]:
     return [routing.sort(ids, *out)]
 
@@ -55,7 +56,7 @@ def _scatter_reference(out: Tensor, x: Tensor, weights: Tensor | None, positions
     out[_rows_of(positions)] = _weighted(x.unsqueeze(1), weights, positions).to(out.dtype)
 
 
-@jit_op("dgjit::_scatter_tokens", output=_scattered, reference=_scatter_reference)
+@define("dgjit::_scatter_tokens", output=_scattered, reference=_scatter_reference)
 def scatter_tokens(out: TensorSpec, x: TensorSpec, weights: TensorSpec | None, positions: TensorSpec) -> list[Launch]:
     return [routing.scatter(x, weights, positions, Factor(out))]
 
@@ -68,7 +69,7 @@ def _combine_reference(out: Tensor, y: Tensor, weights: Tensor | None, positions
     out.copy_(_weighted(y[_rows_of(positions)], weights, positions).sum(1))
 
 
-@jit_op("dgjit::_combine_pairs", output=_combined, reference=_combine_reference)
+@define("dgjit::_combine_pairs", output=_combined, reference=_combine_reference)
 def combine_pairs(out: TensorSpec, y: TensorSpec, weights: TensorSpec | None, positions: TensorSpec) -> list[Launch]:
     return [routing.combine(y, weights, positions, out)]
 

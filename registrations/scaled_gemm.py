@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime import Gradient, Launch, jit_op
+from ..runtime import Gradient, Launch
 from . import batching, derivatives
 from .checks import check_operand, check_out
+from .definition import define
 from .product import Result, count_flops, describe_matmul, factor, plan_matmul, write_reference
 from .scales import FP8, check_gated_blocks, check_scale, dequantize, refuse_gradients
 
@@ -78,7 +79,7 @@ def _plan(out: Any, *tensors: Any, activation: str | None, **_: Any) -> list[Lau
     return plan_matmul(out, factor(a, a_scale), [factor(b, b_scale).mT], bias, residual, activation)
 
 
-_define = functools.partial(jit_op, reference=_reference)
+_define = functools.partial(define, reference=_reference)
 scaled_gemm = _define("dgjit::scaled_gemm", output=_output)(_plan)
 scaled_gemm_saving = _define("dgjit::_scaled_gemm_saving", output=_output_and_saved)(_plan)
 scaled_gemm_out = _define("dgjit::scaled_gemm_out", output=_check_out, mutates=["out"], may_alias={"residual": "out"})(

@@ -19,6 +19,7 @@ from triton.runtime.jit import JITFunction
 
 from torch_jit_ops.kernels import groups, portable, quantize, routing, split
 from torch_jit_ops.runtime import Counters, Target, _triton
+from torch_jit_ops.runtime.scalars import RunTimeScalar
 
 TARGET = Target.named("sm_89")  # The oldest with FP8, and without dependent launches, which are assembly.
 
@@ -150,10 +151,11 @@ def run(op, args, result):
             spans.append((block.data_ptr(), block.data_ptr() + block.nbytes))
         return scratch[memory].data_ptr() + value.offset
 
-    builder = interpreter.interpreter_builder
+    builder, scalars = interpreter.interpreter_builder, [args[i] for i in op.signature.scalars]
     with _like_a_gpu(spans):
         for launch in plan.launches:
-            arguments = _argument(launch.args.type, iter(launch.args.numbers), map(address, launch.args.addressed))
+            numbers = (scalars[x.index] if isinstance(x, RunTimeScalar) else x for x in launch.args.numbers)
+            arguments = _argument(launch.args.type, numbers, map(address, launch.args.addressed))
             builder.set_grid_dim(*launch.grid)
             for block in reversed(list(np.ndindex(*launch.grid))):  # Blocks may run in any order.
                 builder.set_grid_idx(*block)

@@ -50,7 +50,10 @@ def _gpus() -> Iterator[str]:
         except RuntimeError as error:
             yield f"  not supported: {error}"
         else:
-            yield f"  to build for it elsewhere: --target sm_{target.arch} --sms {target.sms}"
+            if target.gfx:
+                yield f"  {target.gfx}: Triton compiles, caches and launches the kernels; CUDA C++ is not available"
+            else:
+                yield f"  to build for it elsewhere: --target sm_{target.arch} --sms {target.sms}"
             yield from (f"  {line}" for line in support(target))
 
 

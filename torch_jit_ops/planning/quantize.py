@@ -39,7 +39,8 @@ class _Tile(NamedTuple):
 
 def require_fp8(spec: TensorSpec) -> None:
     if spec.target.arch < 89:
-        raise RuntimeError(f"this GPU is sm_{spec.target.arch}; FP8 needs sm_89 (Ada) or newer")
+        name = spec.target.gfx or f"sm_{spec.target.arch}"
+        raise RuntimeError(f"this GPU is {name}; FP8 needs sm_89 (Ada) or newer")
 
 
 def _form(data: TensorSpec | None, scale: TensorSpec, block: tuple[int, int], given: bool = False) -> Form:

@@ -1,10 +1,10 @@
 """Turns kernels into PyTorch ops. Knows nothing of GEMM.
 
 A call goes `op` -> `dispatch` -> `plan` -> `driver`; a kernel that is not loaded yet comes from
-`binaries`, which asks `store` and then `_triton`.
+`binaries`, which asks `store` and then `_triton` or `_nvrtc`. On ROCm, `via_triton` takes the place of all three.
 """
 
-from .arguments import Constant, Counters, Int, Packed, TensorMap
+from .arguments import Constant, Counters, Int, Packed, TensorMap, register_adapter
 from .autograd import Gradient
 from .cuda_source import CudaKernel
 from .launch import Launch
@@ -32,4 +32,5 @@ __all__ = [
     "compile_kernel",
     "get_options",
     "jit_op",
+    "register_adapter",
 ]

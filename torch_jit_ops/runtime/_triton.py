@@ -152,6 +152,11 @@ def compile_stages(
     return stages, metadata
 
 
+def compile_for_launcher(variant: Variant, gfx: str | None = None) -> Any:
+    """A kernel in Triton's own cache, with its own launcher: for the current GPU, or for the AMD GPU `gfx`."""
+    return triton.compile(_source(variant), gfx and GPUTarget("hip", gfx, 64), _options(variant))
+
+
 def source(variant: Variant) -> str:
     return variant.kernel.src
 

@@ -1,11 +1,12 @@
 """Kernel arguments, and their split into a type, which picks the binary, and run-time values."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from .scalars import RunTimeScalar
 from .spec import ALIGNMENT, TensorSpec
 
 # A type is a tuple that starts with its kind:
@@ -59,6 +60,23 @@ class Counters:
 Addressed = TensorSpec | TensorMap | Counters
 
 _NONE = ("constant", type(None), None)
+_adapters: dict[type, Callable[[Any], Any]] = {}
+
+
+def register_adapter(kind: type, convert: Callable[[Any], Any]) -> None:
+    """Let kernels take instances of `kind` and its subclasses: `convert` turns one into what a kernel can take.
+
+    That is a tensor, a number, a `Constant`, or a tuple of them, which is how a C++ kernel gets several parameters.
+    """
+    if not isinstance(kind, type) or issubclass(kind, _BUILT_IN) or any(issubclass(x, kind) for x in _BUILT_IN):
+        raise TypeError(f"kind is {kind!r}; expected a class that kernels cannot take already")
+    _adapters[kind] = convert
+
+
+def adapted(argument: object) -> Any:
+    """What the nearest adapter makes of `argument`, or `argument` itself."""
+    convert = next((_adapters[kind] for kind in type(argument).__mro__ if kind in _adapters), None)
+    return convert(argument) if convert else argument
 
 
 class Packed:
@@ -70,7 +88,7 @@ class Packed:
     __slots__ = ("addressed", "numbers", "type")
 
     def __init__(self, arguments: tuple[Any, ...]) -> None:
-        self.numbers: list[int | float] = []
+        self.numbers: list[Any] = []
         self.addressed: list[Addressed] = []
         self.type = self._add(arguments)
 
@@ -112,9 +130,18 @@ class Packed:
         if type(argument) is int:
             self.numbers.append(argument)
             return Int(argument, 16, 32 if argument.bit_length() < 32 else 64).type
+        if isinstance(argument, RunTimeScalar):
+            self.numbers.append(argument)
+            return argument.type
+        if type(converted := adapted(argument)) is not type(argument):
+            return self._add((converted,))[2]
         raise TypeError(
-            f"a kernel cannot take a {type(argument).__name__}; expected a tensor, number, tuple or Constant"
+            f"a kernel cannot take a {type(argument).__name__}; expected a tensor, number, tuple or Constant, "
+            "or a type given to register_adapter"
         )
+
+
+_BUILT_IN = (tuple, int, float, torch.Tensor, TensorSpec, Counters, Int, Constant, Packed)
 
 
 def parameter_codes(described: Type) -> list[str]:

@@ -107,11 +107,16 @@ def _read(variant: Variant, arch: int, key: str) -> Binary | None:
 def _read_or_compile(variant: Variant, arch: int) -> Binary:
     if found := _read(variant, arch, disk_key(variant, arch)):
         return found
-    if settings.current.on_compile == "error":
-        raise RuntimeError(f"{_title(variant, arch)} is not in the kernel cache, and on_compile is 'error'")
-    if settings.current.on_compile == "warn":
-        warnings.warn(f"compiling {_title(variant, arch)}", RuntimeWarning, stacklevel=2)
+    before_compiling(_title(variant, arch))
     return keep(variant, arch, *build(variant, arch))
+
+
+def before_compiling(title: str) -> None:
+    """Do what the option `on_compile` asks."""
+    if settings.current.on_compile == "error":
+        raise RuntimeError(f"{title} is not in the kernel cache, and on_compile is 'error'")
+    if settings.current.on_compile == "warn":
+        warnings.warn(f"compiling {title}", RuntimeWarning, stacklevel=2)
 
 
 @functools.cache

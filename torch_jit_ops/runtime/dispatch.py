@@ -1,15 +1,15 @@
 """The warm path of a call, generated for each op: a loop over the arguments would cost microseconds.
 
-For `scale(x: Tensor, factor: int)` the CUDA kernel reads, less the prefixes:
+For `scale(x: Tensor, factor: float, up: bool)` the CUDA kernel reads, less the prefixes:
 
-    def call(x, factor):
+    def call(x, factor, up):
         device = current_device()
         x_at = x.data_ptr()
-        key = (options, device, current_stream(device), x.shape, x.stride(), x.dtype, x.get_device(), x_at & 15, factor)
+        key = (options, device, current_stream(device), x.shape, x.stride(), x.dtype, x.get_device(), x_at & 15, up)
         run = local.plans.get(key)
         if run is None:
-            return miss(key, (x, factor))
-        return run([x_at])
+            return miss(key, (x, factor, up))
+        return run([x_at, factor])
 """
 
 import threading
@@ -80,9 +80,15 @@ def generate(
 
     layout = "{0}.shape, {0}.stride(), {0}.dtype, {0}.get_device(), _jit_at_{0} & " + str(ALIGNMENT - 1)
     key = [of(name, layout.format(name), "None") for name in tensors]
-    key += [f"(*{name},)" if name in signature.lists else name for name in signature.names if name not in tensors]
+    scalars = [scalar.name for scalar in signature.scalars.values()]
+    for name in signature.names:
+        if name in signature.lists:
+            key.append(of(name, f"(*{name},)", "None"))
+        elif name not in tensors + scalars:
+            key.append(name)
+    key += [f"{name} is None" for name in scalars if name in signature.optional]
     arguments = f"({', '.join(signature.names)},)"
-    addresses = f"[{', '.join(f'_jit_at_{name}' for name in tensors)}]"
+    addresses = f"[{', '.join([f'_jit_at_{name}' for name in tensors] + scalars)}]"
     launch = _LAUNCH.format(
         read_addresses="; ".join(f"_jit_at_{name} = " + of(name, f"{name}.data_ptr()", "0") for name in tensors),
         key=", ".join(key + [f"_jit_depends_on({', '.join(signature.names)})"] * bool(depends_on)),

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from . import _torch, aliasing, autograd, binaries, dispatch
+from . import _torch, aliasing, autograd, binaries, dispatch, via_triton
 from .autograd import Args, Gradient
+from .backward import gradient_of
 from .fingerprint import fingerprint
 from .launch import Launch
+from .output_rule import checked_allocation
 from .plan import Plan, bind
 from .signature import Signature
 from .spec import TensorSpec
@@ -38,10 +40,18 @@ class JitOp:
         mutates: Sequence[str],
         may_alias: Mapping[str, str],
         depends_on: Callable[..., Hashable] | None,
+        backward: Callable[..., Any] | None,
+        static: Sequence[str] | bool,
+        strided: bool,
     ) -> None:
+        namespace, _, self._short_name = name.partition("::")
+        if not (namespace.isidentifier() and self._short_name.isidentifier()):
+            raise ValueError(f"name is {name!r}; expected namespace::op")
+        if backward and mutates:
+            raise ValueError(f"{name} writes to an argument, so it cannot have a backward")
         self.name, self.planner, self.output, self.reference = name, planner, output, reference
-        self.signature = Signature(output, mutates)
-        self._may_alias = may_alias
+        self.signature = Signature(output, mutates, static)
+        self._may_alias, self._strided, self._rule_is_checked = may_alias, strided, False
         self._autocasts: list[int] = []
         self._cache = dispatch.PlanCache()
         self._call, entry = dispatch.generate(
@@ -49,8 +59,10 @@ class JitOp:
         )
         _traced.append(output)
         self._node = autograd.recorder(name, autograd.missing_gradient(name), self._call, self._redispatch)
+        if backward:
+            self.register_gradient(gradient_of(name, backward, self.signature))
+            _traced.append(backward)
 
-        namespace, _, self._short_name = name.partition("::")
         self.library = library = torch.library.Library(namespace, "FRAGMENT")
         library.define(
             self._short_name + self.signature.schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
@@ -111,19 +123,49 @@ class JitOp:
     def allocate(self, args: Args) -> Any:
         """Check the arguments and allocate the result."""
         self.signature.check_devices(args)
-        return self.signature.call(self.output, args)
+        return self.signature.call(self.output, self._as_planned(args))
 
     def plan(self, args: Args, result: Any, target: Target) -> Plan:
         """Plan a call from its tensors' metadata. `result` is what `allocate` gave for it."""
+        args, has_scalars = self._as_planned(args), bool(self.signature.scalars)
         specs, inputs = list(args), list[TensorSpec | None]()
         for i in self.signature.tensors:
             specs[i] = None if args[i] is None else TensorSpec.of(args[i], target, len(inputs))
             inputs.append(specs[i])
         if isinstance(result, torch.Tensor):
             out = TensorSpec.of(result, target, len(inputs))
-            return Plan(inputs, [out], self.signature.call(self.planner, specs, out))
+            return Plan(inputs, [out], self.signature.call(self.planner, specs, out), has_scalars)
         outputs = tuple(TensorSpec.of(x, target, slot) for slot, x in enumerate(result or (), len(inputs)))
-        return Plan(inputs, outputs, self.signature.call(self.planner, specs, *[outputs] * bool(outputs)))
+        return Plan(inputs, outputs, self.signature.call(self.planner, specs, *[outputs] * bool(outputs)), has_scalars)
+
+    def _as_planned(self, args: Args) -> Args:
+        """What the output rule and the planner may see of a call."""
+        return tuple(self.signature.with_placeholders(args if self._strided else self._contiguous(args)))
+
+    def _contiguous(self, args: Args) -> Args:
+        return tuple(x.contiguous() if isinstance(x, torch.Tensor) else x for x in args)
+
+    def _needs_copies(self, args: Args) -> bool:
+        return not self._strided and any(isinstance(x, torch.Tensor) and not x.is_contiguous() for x in args)
+
+    def _on_copies(self, call: Callable[..., Any], args: Args) -> Any:
+        """Run on contiguous copies, and copy back what the op wrote."""
+        self.signature.check_devices(args)
+        aliasing.check_written_apart(self.signature, args)
+        copies = self._contiguous(args)
+        result = call(*copies)
+        for i in self.signature.mutated:
+            if copies[i] is not args[i]:
+                args[i].copy_(copies[i])
+        return result
+
+    def _allocate_real(self, args: Args) -> Any:
+        """`allocate`, which is watched on the op's first call."""
+        if self._rule_is_checked:
+            return self.allocate(args)
+        result = checked_allocation(self.name, lambda: self.allocate(args), self.signature.check_devices(args))
+        self._rule_is_checked = True
+        return result
 
     def _autocast(self, device_type: str, args: Args) -> Args:
         dtype, cast = torch.get_autocast_dtype(device_type), list(args)
@@ -142,9 +184,13 @@ class JitOp:
         if home != device:
             with torch.cuda.device(home):
                 return self._call(*args)
-        plan = self.plan(args, self.allocate(args), device_target(device))
-        run: Callable[..., Any] = bind(plan, device, stream)
-        addresses = [0 if x is None else x.data_ptr() for x in tensors]
+        if self._needs_copies(args):
+            return self._on_copies(self._call, args)
+        result, target = self._allocate_real(args), device_target(device)
+        plan = self.plan(args, result, target)
+        del result  # Or the call would hold its memory twice.
+        run: Callable[..., Any] = (via_triton.bind if target.gfx else bind)(plan, device, stream)
+        addresses = [0 if x is None else x.data_ptr() for x in tensors] + [args[i] for i in self.signature.scalars]
         binaries.counts.plans += 1
         if self.signature.mutated:
             run = aliasing.guard(run, self._call, self.signature, plan.inputs, self._may_alias)
@@ -156,7 +202,9 @@ class JitOp:
         if self.reference is None:
             raise NotImplementedError(f"{self.name} has no CPU reference; move its tensors to a GPU")
         args = self.signature.join(args, kwargs)
-        result = self.allocate(args)
+        if self._needs_copies(args):
+            return self._on_copies(self._on_cpu, args)
+        result = self._allocate_real(args)
         aliasing.check_written_apart(self.signature, args)
         _torch.increment_version([args[i] for i in self.signature.mutated if args[i] is not None])
         with _torch.without_autocast("cpu"):
@@ -204,6 +252,9 @@ def jit_op(
     *,
     output: Callable[..., Any],
     reference: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+    static: Sequence[str] | bool = (),
+    strided: bool = False,
     mutates: Sequence[str] = (),
     may_alias: Mapping[str, str] | None = None,
     depends_on: Callable[..., Hashable] | None = None,
@@ -217,8 +268,15 @@ def jit_op(
         output: Checks the arguments and allocates the result, for real and for fake tensors alike. Its
             annotations give the schema.
         reference: Takes what the planner takes, as CPU tensors, and fills `out` in plain PyTorch.
+        backward: Takes the result's gradient, then by name any of the arguments or `out`, and returns a
+            gradient for each tensor argument.
+        static: The `int` and `float` arguments whose values `output` or the planner reads, or True for all.
+            Each value makes a new plan. The others are placeholders that can only be passed to kernels.
+        strided: The kernels handle any strides. Otherwise tensors are made contiguous first.
         mutates: The arguments that the op writes. Inputs that overlap them are copied first,
         may_alias: except that each of these inputs may be the very tensor that it maps to.
         depends_on: From all arguments, in order, to any global setting that the planner reads.
     """
-    return lambda planner: JitOp(name, planner, output, reference, mutates, may_alias or {}, depends_on)
+    return lambda planner: JitOp(
+        name, planner, output, reference, mutates, may_alias or {}, depends_on, backward, static, strided
+    )

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from cuda.bindings.driver import CUtensorMap, cuLaunchKernelEx, cuTensorMapReplaceAddress
 
-from . import counters, driver
+from . import counters, driver, parameters
 from ._torch import empty_cuda
 from .arguments import Counters, TensorMap
 from .launch import Launch
+from .scalars import RunTimeScalar
 from .spec import Memory, TensorSpec
 
 SCRATCH_ALIGNMENT = 512
@@ -26,9 +27,10 @@ class Plan:
     inputs: Sequence[TensorSpec | None]
     outputs: Sequence[TensorSpec]
     launches: Sequence[Launch]
+    has_scalars: bool = False
 
 
-class _Places:
+class Places:
     """Says where a call finds each tensor: in which slot of its list of addresses, and how far in.
 
     The list holds the inputs, the outputs, one block for all scratch, and the counters.
@@ -53,15 +55,24 @@ class _Places:
         return self.scratch_slot, self.scratch[memory] + value.offset
 
 
-def _prepare(launch: Launch, places: _Places, device: int, stream: int) -> tuple[Any, ...]:
-    """Fill a parameter block, and list the addresses in it that change with each call."""
+def _prepare(launch: Launch, places: Places, device: int, stream: int, patches: list[Any] | None) -> tuple[Any, ...]:
+    """Fill a parameter block, and list the addresses in it that change with each call.
+
+    The places of its run-time scalars are added to `patches`.
+    """
     function = driver.load(launch.variant, device)
     size = function.numbers.size
     words = _WORD * ((_HEADER.size + driver.MAP_ALIGNMENT + size) // 8 + 1)
     header = words.buffer_info()[0]
     start = _HEADER.size + (function.lead - header - _HEADER.size) % driver.MAP_ALIGNMENT
     _HEADER.pack_into(words, 0, *driver.parameter_header(header, header + start, size))
-    function.numbers.pack_into(words, start, *launch.args.numbers)
+    numbers = launch.args.numbers
+    if patches is not None:
+        for number, slot in zip(numbers, function.number_slots, strict=True):
+            if isinstance(number, RunTimeScalar) and slot:
+                patches.append((struct.Struct(f"={slot[1]}").pack_into, words, start + slot[0], number, slot))
+        numbers = [0 if isinstance(number, RunTimeScalar) else number for number in numbers]
+    function.numbers.pack_into(words, start, *numbers)
 
     pointers, maps, boxes = [], [], iter(function.binary.tensor_maps)
     for value, offset in zip(launch.args.addressed, function.address_offsets, strict=True):
@@ -90,11 +101,32 @@ def _prepare(launch: Launch, places: _Places, device: int, stream: int) -> tuple
     )
 
 
-def bind(plan: Plan, device: int, stream: int) -> Callable[[list[int]], Any]:
-    """Return a function from the inputs' addresses to the outputs. Only the calling thread may use it."""
+def bind(plan: Plan, device: int, stream: int) -> Callable[[list[Any]], Any]:
+    """Return a function from the inputs' addresses, followed by the run-time scalars, to the outputs.
+
+    Only the calling thread may use it.
+    """
     driver.activate(device)
-    places = _Places(plan)
-    steps = [_prepare(launch, places, device, stream) for launch in plan.launches if 0 not in launch.grid]
+    places, patches = Places(plan), list[Any]() if plan.has_scalars else None
+    steps = [_prepare(launch, places, device, stream, patches) for launch in plan.launches if 0 not in launch.grid]
+    run = _launches(plan, places, steps, device, stream)
+    return run if patches is None else _with_scalars(run, patches, len(plan.inputs))
+
+
+def _with_scalars(run: Callable[[list[int]], Any], patches: list[Any], count: int) -> Callable[[list[Any]], Any]:
+    def patched(values: list[Any]) -> Any:
+        for pack_into, words, offset, scalar, slot in patches:
+            try:
+                pack_into(words, offset, values[count + scalar.index])
+            except (struct.error, OverflowError):
+                parameters.check_numbers(f"as {scalar.name}, the kernel", [slot], [values[count + scalar.index]])
+                raise
+        return run(values[:count])
+
+    return patched
+
+
+def _launches(plan: Plan, places: Places, steps: list[Any], device: int, stream: int) -> Callable[[list[int]], Any]:
     layouts = [(spec.shape, spec.strides, spec.dtype) for spec in plan.outputs]
     if len(steps) == len(layouts) == 1 and not (places.scratch_bytes or places.has_counters or steps[0][2]):
         return _one_launch(*layouts[0], *steps[0])

@@ -2,26 +2,48 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, get_origin
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 import torch
+
+from .scalars import RunTimeScalar
+
+
+def _kinds(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def _is_list(kind: Any) -> bool:
+    return get_origin(kind) in (list, Sequence)
 
 
 class Signature:
     """Inside the runtime a call is one tuple of all its arguments, keyword-only ones included."""
 
-    def __init__(self, rule: Callable[..., Any], mutates: Sequence[str]) -> None:
+    def __init__(self, rule: Callable[..., Any], mutates: Sequence[str], static: Sequence[str] | bool = True) -> None:
         self.schema = torch.library.infer_schema(rule, mutates_args=mutates)
-        parameters = inspect.signature(rule, eval_str=True).parameters.values()
+        declared = inspect.signature(rule, eval_str=True)
+        parameters = declared.parameters.values()
         self.names = tuple(p.name for p in parameters)
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.positional = sum(p.kind is not p.KEYWORD_ONLY for p in parameters)
-        self.optional = {p.name for p in parameters if p.annotation == torch.Tensor | None}
-        self.tensors = tuple(
-            i for i, p in enumerate(parameters) if p.annotation is torch.Tensor or p.name in self.optional
-        )
-        self.lists = {p.name for p in parameters if get_origin(p.annotation) in (list, Sequence)}
+        self.optional = {p.name for p in parameters if NoneType in _kinds(p.annotation)}
+        kinds = {p.name: _only_kind(p) for p in parameters}
+        self.tensors = tuple(i for i, kind in enumerate(kinds.values()) if kind is torch.Tensor)
+        self.lists = {name for name, kind in kinds.items() if _is_list(kind)}
         self.mutated = tuple(self.names.index(name) for name in mutates)
+        if all(self.names[i] in self.optional for i in self.tensors):
+            raise TypeError(f"{rule.__name__} needs a Tensor that is not optional, to say where the op runs")
+        returned = declared.return_annotation
+        results = get_args(returned) if get_origin(returned) is tuple else None
+        if returned not in (None, torch.Tensor) and not (results and len(results) > 1 and {*results} == {torch.Tensor}):
+            raise TypeError(f"{rule.__name__} returns {returned}; expected None, a Tensor or a tuple of several")
+        fixed = (self.names if static else ()) if isinstance(static, bool) else static
+        if isinstance(fixed, str) or not set(fixed) <= set(self.names):
+            raise ValueError(f"static is {static!r}; expected True or a list of names among {self.names}")
+        free = [name for name, kind in kinds.items() if kind in (int, float) and name not in fixed]
+        self.scalars = {self.names.index(name): RunTimeScalar(name, kinds[name], i) for i, name in enumerate(free)}
 
     def join(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Restore what the dispatcher drops: trailing arguments that equal their defaults."""
@@ -31,15 +53,25 @@ class Signature:
         count = self.positional
         return function(*leading, *args[:count], **dict(zip(self.names[count:], args[count:], strict=False)))
 
-    def check_devices(self, args: Sequence[Any]) -> None:
-        first = None
+    def with_placeholders(self, args: Sequence[Any]) -> Sequence[Any]:
+        return [x if x is None else self.scalars.get(i, x) for i, x in enumerate(args)] if self.scalars else args
+
+    def check_devices(self, args: Sequence[Any]) -> torch.device:
+        """Return the device that all tensors are on."""
+        first = -1
         for i in self.tensors:
             if args[i] is None:
                 if self.names[i] not in self.optional:
                     raise TypeError(f"{self.names[i]} is None; expected a tensor")
-            elif first is None:
-                first = i
-            elif args[i].device != args[first].device:
-                raise ValueError(
-                    f"{self.names[i]} is on {args[i].device}; expected {args[first].device}, like {self.names[first]}"
-                )
+            elif first < 0:
+                first, device = i, args[i].device
+            elif args[i].device != device:
+                raise ValueError(f"{self.names[i]} is on {args[i].device}; expected {device}, like {self.names[first]}")
+        return device
+
+
+def _only_kind(parameter: inspect.Parameter) -> Any:
+    kind, *others = [kind for kind in _kinds(parameter.annotation) if kind is not NoneType]
+    if others or (_is_list(kind) and torch.Tensor in _kinds(get_args(kind)[0])):
+        raise TypeError(f"{parameter.name} is {parameter.annotation}; expected one type, and no list of tensors")
+    return kind

@@ -30,6 +30,8 @@ def compile_kernel(
         target = device_target(torch.cuda.current_device())
     elif isinstance(target, str):
         target = Target.named(target)
+    if target.gfx:
+        raise NotImplementedError(f"this GPU is {target.gfx}; on ROCm, call a Triton kernel directly or through jit_op")
     return CompiledKernel(Launch(kernel, (0, 0, 0), describe(tuple(args), target, []), **options), target)
 
 

@@ -8,7 +8,7 @@ import torch
 from cuda.bindings import driver as cuda
 
 from . import driver
-from .arguments import Counters, Int, Packed, TensorMap, Type
+from .arguments import Counters, Int, Packed, TensorMap, Type, adapted
 from .cuda_source import CudaKernel
 from .launch import Variant
 from .parameters import check_numbers, leaves
@@ -20,6 +20,7 @@ _HEADER = struct.Struct("6Q")
 
 def describe(value: Any, target: Target, tensors: list[torch.Tensor]) -> Any:
     """`value` as a planner would pass it. Its tensors are added to `tensors`, in the order of `Packed.addressed`."""
+    value = adapted(value)
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return TensorSpec.of(value, target, len(tensors) - 1)

@@ -9,11 +9,19 @@ KIB = 1024
 
 
 class Target(NamedTuple):
-    """A GPU model: its compute capability (90 for sm_90), SM count and shared memory per block."""
+    """A GPU model: its compute capability (90 for sm_90), SM count and shared memory per block.
+
+    An AMD GPU has its name in `gfx`, and is planned for like sm_80: plain Triton, and no FP8.
+    """
 
     arch: int
     sms: int
     shared_memory: int
+    gfx: str = ""
+
+    @staticmethod
+    def amd(gfx: str, sms: int) -> "Target":
+        return Target(80, sms, 64 * KIB, gfx)
 
     @staticmethod
     def named(name: str) -> "Target":
@@ -36,9 +44,9 @@ _TYPICAL = {
 
 @functools.cache
 def device_target(device: int) -> Target:
-    if torch.version.hip:
-        raise RuntimeError("this PyTorch is built for ROCm; torch_jit_ops needs an NVIDIA GPU")
     gpu: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Target.amd(gpu.gcnArchName.partition(":")[0], gpu.multi_processor_count)
     if gpu.major < 8:
         raise RuntimeError(f"{gpu.name} is sm_{gpu.major}{gpu.minor}; torch_jit_ops needs sm_80 (Ampere) or newer")
     return Target(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)

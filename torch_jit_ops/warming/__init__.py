@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..runtime import Target, binaries, driver, store
+from ..runtime import Target, binaries, driver, store, via_triton
 from ..runtime.launch import Variant
 from ..runtime.target import device_target
 from .layers import Layer
@@ -113,6 +113,13 @@ def warmup(
 
     with bar("planning", sum(len(sweep.points) for sweep in sweeps), "call") as shown:
         variants = variants_of(sweeps, chosen, jobs, shown.update)
+    if chosen.gfx:
+        if folder is not None or target is not None:
+            raise ValueError(f"kernels for {chosen.gfx} live in Triton's cache; expected no folder and no target")
+        with torch.cuda.device(device):
+            for variant in variants:
+                via_triton.load(variant, torch.cuda.current_device())
+        return Warmed(len(variants), 0, time.perf_counter() - start)
     compiled = _build(variants, chosen.arch, jobs, bar)
     for variant in variants:
         built = binaries.binary(variant, chosen)
