@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_jit_ops.runtime import CudaKernel, Launch, TensorSpec, compile_kernel, jit_op
+from torch_jit_ops import CudaKernel, Launch, TensorSpec, compile_kernel, jit_op
 
 SOURCE = """
 template <typename T, int BLOCK>

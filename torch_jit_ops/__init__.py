@@ -14,6 +14,23 @@ from .ops import (
     scaled_gemm_out,
 )
 from .registrations.scales import dequantize
+from .runtime import (
+    CompiledKernel,
+    Constant,
+    Counters,
+    CudaKernel,
+    Gradient,
+    Int,
+    JitOp,
+    Launch,
+    LoadedKernel,
+    Target,
+    TensorMap,
+    TensorSpec,
+    compile_kernel,
+    jit_op,
+    register_adapter,
+)
 from .runtime.binaries import cache_info
 from .runtime.settings import get_options, options, set_options
 from .warming import Layer, warmup
@@ -21,8 +38,21 @@ from .warming import Layer, warmup
 __version__ = "0.1.0"
 
 __all__ = [
+    "CompiledKernel",
+    "Constant",
+    "Counters",
+    "CudaKernel",
+    "Gradient",
+    "Int",
+    "JitOp",
+    "Launch",
     "Layer",
+    "LoadedKernel",
+    "Target",
+    "TensorMap",
+    "TensorSpec",
     "cache_info",
+    "compile_kernel",
     "dequantize",
     "fp8_linear",
     "gated_linear",
@@ -31,10 +61,12 @@ __all__ = [
     "get_options",
     "grouped_gemm",
     "grouped_gemm_out",
+    "jit_op",
     "masked_gemm_out",
     "moe",
     "options",
     "quantize",
+    "register_adapter",
     "scaled_gemm",
     "scaled_gemm_out",
     "set_options",

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from .. import dequantize, ops
-from . import peers
+from . import peers, user_op
 from .case import OURS, Contest, Rival, random, random_weight
 from .dense import BY_ROW_PIECE, BY_TILE
 
@@ -53,6 +53,13 @@ def warm_scaled_gemm(device: str) -> Contest:
         wrapped = peers.deep_gemm_op()
         rivals.append(Rival(peers.DEEPGEMM, lambda _: wrapped(a, a_scale, w, w_scale)))
     return _warm(device, rivals, lambda: dequantize(a, a_scale) @ dequantize(b, b_scale))
+
+
+def warm_user_op(device: str) -> Contest:
+    x, y = random(device, 4, 1024), random(device, 4, 1024)
+    ours, custom = user_op.ours(), user_op.custom_op()
+    rivals = [Rival(OURS, lambda _: ours(x, y)), Rival("custom_op", lambda _: custom(x, y))]
+    return _warm(device, rivals[: 1 + x.is_cuda], lambda: x.float() + y.float())
 
 
 def new_shape(device: str) -> Contest:

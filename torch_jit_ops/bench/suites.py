@@ -66,10 +66,12 @@ _HOST = [
     (Case("gemm", host.warm_gemm, (False,), "warm"), Goal("worst", 1 / 1.1, "warm")),
     (Case("gemm", host.warm_gemm, (True,), "recording a gradient"), Goal("worst", 1 / 1.6, "recording a gradient")),
     (Case("scaled_gemm", host.warm_scaled_gemm, (), "FP8"), Goal("worst", 3, "FP8")),
+    (Case("add", host.warm_user_op, (), "own op"), Goal("worst", 2.5, "own op")),
     (Case("gemm", host.new_shape, (), "new shape"), Goal("time", 150, "new shape")),
     (Case("first gemm", host.first_call, (False,), "empty cache"), Goal("time", 2e6, "empty cache")),
     (Case("first gemm", host.first_call, (True,), "warm disk cache"), Goal("time", 50e3, "warm disk cache")),
 ]
+_HOST_GOALS = [*[goal for _, goal in _HOST], Goal("time", 12, "own op")]
 _WARMUP_SECONDS = {startup.WEIGHT: 9, startup.DENSE: 30, startup.SPARSE: 30}
 
 SUITES = {
@@ -113,7 +115,7 @@ SUITES = {
         + shaped(layers.residual, [(4096, 4096, 14336), (8192, 4096, 1024)], "residual"),
     ),
     "odd": Suite("gemm in bf16 on unaligned shapes (M, N, K)", shaped(dense.gemm, ODD)),
-    "host": Suite("host time of a call", [case for case, _ in _HOST], [goal for _, goal in _HOST]),
+    "host": Suite("host time of a call", [case for case, _ in _HOST], _HOST_GOALS),
     "warmup": Suite(
         "warmup for M = 1 to 16,384 from an empty cache",
         [Case(name, startup.from_nothing, (name,), name) for name in _WARMUP_SECONDS],

@@ -1,0 +1,318 @@
+"""Ops that users define. Without a GPU their kernels run in Triton's interpreter."""
+
+import functools
+import struct
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from examples import rms_norm as example
+from torch_jit_ops import (
+    Constant,
+    CudaKernel,
+    Launch,
+    Layer,
+    Target,
+    cache_info,
+    compile_kernel,
+    jit_op,
+    register_adapter,
+    warmup,
+)
+from torch_jit_ops.runtime import driver, plan
+
+from .support import interpreter
+from .support.backends import DEVICE, HAS_GPU, needs_gpu
+from .support.mock_driver import mock_driver
+from .support.plans import meta
+
+H100 = Target.named("sm_90")
+
+
+@pytest.fixture(autouse=True)
+def _kernels_run(monkeypatch):
+    def interpret(op, *args, **kwargs):
+        result, args = (None, args) if op.signature.mutated else (args[0], args[1:])
+        interpreter.run(op, op.signature.join(args, kwargs), result)
+
+    for op in () if HAS_GPU else (affine, scale_, shifted, example.rms_norm, example.rms_norm_backward):
+        monkeypatch.setattr(op, "reference", functools.partial(interpret, op))
+
+
+@triton.jit
+def affine_kernel(x, out, n, factor, seed, NEGATE: tl.constexpr):
+    at = tl.program_id(0) * 256 + tl.arange(0, 256)
+    values = tl.load(x + at, at < n) * factor
+    if seed is not None:
+        values += (seed >> 32).to(tl.float32)
+    tl.store(out + at, -values if NEGATE else values, at < n)
+
+
+def _affine(x: Tensor, factor: float = 2.0, *, seed: int | None = None, negate: bool = False) -> Tensor:
+    return torch.empty_like(x)
+
+
+@jit_op("user::affine", output=_affine, backward=lambda grad, factor, negate: affine(grad, factor, negate=negate))
+def affine(out, x, factor, *, seed, negate):
+    return [Launch(affine_kernel, triton.cdiv(x.numel(), 256), (x, out, x.numel(), factor, seed), NEGATE=negate)]
+
+
+def _nothing(x: Tensor, factor: float) -> None:
+    pass
+
+
+@jit_op("user::scale_", output=_nothing, mutates=["x"])
+def scale_(x, factor):
+    return [Launch(affine_kernel, triton.cdiv(x.numel(), 256), (x, x, x.numel(), factor, None), NEGATE=False)]
+
+
+@dataclass
+class Shift:
+    source: object
+    by: float
+
+
+register_adapter(Shift, lambda shift: (shift.source, shift.by))
+
+
+@triton.jit
+def shift_kernel(shift, out):
+    at = tl.arange(0, 8)
+    tl.store(out + at, tl.load(shift[0] + at) + shift[1])
+
+
+def like(x: Tensor, number: float = 1.0) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@jit_op("user::shifted", output=like)
+def shifted(out, x, number):
+    return [Launch(shift_kernel, 1, (Shift(x, number), out))]
+
+
+def numbers(*shape):
+    return torch.randint(-9, 9, shape, device=DEVICE).float()
+
+
+def define(name, planner=lambda out, *_: [], output=like, reference=lambda out, *_: None, **options):
+    return jit_op(f"user::{name}", output=output, reference=reference, **options)(planner)
+
+
+def test_the_schema_follows_the_annotations():
+    schema = "user::affine(Tensor x, float factor=2., *, SymInt? seed=None, bool negate=False) -> Tensor"
+    assert str(torch.ops.user.affine.default._schema) == schema
+
+
+def test_scalars_that_change_make_no_plan_and_no_kernel():
+    x = numbers(300)
+    affine(x, 0.5, seed=0)
+    before = cache_info()
+    for i in range(-3, 4):
+        assert torch.equal(affine(x, i, seed=i << 32), x * i + i)
+    assert cache_info() == before
+    assert torch.equal(affine(x, negate=True), -2 * x)
+
+
+def test_each_call_writes_its_scalars_to_the_parameters():
+    kernel = CudaKernel("__global__ void k(const float* x, double factor, float* out, int seed) {}", "k")
+    op = define("written", lambda out, x, factor, *, seed, negate: [Launch(kernel, 1, (x, factor, out, seed))], _affine)
+    args = torch.empty(4, device="meta"), 1.0, 1, False
+    with (
+        mock_driver() as fake,
+        mock.patch.multiple(plan, cuLaunchKernelEx=fake._launch, empty_cuda=lambda *_: torch.empty(4)),
+        mock.patch.object(driver, "device_target", return_value=H100),
+    ):
+        run = plan.bind(op.plan(args, op.allocate(args), H100), 0, 0)
+        run([512, 0.1, 7])
+        run([512, -3.0, -8])
+        with pytest.raises(ValueError, match=r"as seed, the kernel was given 2147483648 .*32-bit integer"):
+            run([512, 0.1, 2**31])
+    written = [(launch.values[1], launch.values[3]) for launch in fake.launches]
+    assert written == [(struct.pack("d", factor), struct.pack("i", seed)) for factor, seed in ((0.1, 7), (-3.0, -8))]
+
+
+@pytest.mark.parametrize(
+    "use", [lambda v: v * 2, lambda v: 1 - v, lambda v: v == 1, lambda v: v > 0, bool, float, hash, "{}".format]
+)
+def test_a_planner_cannot_read_a_run_time_scalar(use, monkeypatch):
+    monkeypatch.setattr(shifted, "planner", lambda out, x, number: use(number))
+    with pytest.raises(TypeError, match=r"number is a run-time scalar.*static=\['number'\]"):
+        shifted(numbers(8), 1.0)
+
+
+@pytest.mark.parametrize("device", [DEVICE, "meta"])
+def test_only_a_static_scalar_can_shape_the_result(device):
+    def repeated(x: Tensor, times: int) -> Tensor:
+        return x.new_empty(x.numel() * times)
+
+    x, op = torch.ones(3, device=device), define(f"sized_{device}", output=repeated, static=["times"])
+    assert [op(x, times).numel() for times in (1, 4, 1)] == [3, 12, 3]
+    with pytest.raises(TypeError, match="times is a run-time scalar"):
+        define(f"unsized_{device}", output=repeated)(x, 4)
+
+
+@pytest.mark.parametrize("view", [lambda x: x.t(), lambda x: x[:, ::2], lambda x: x[:1].expand(5, -1), lambda x: x[1:]])
+def test_inputs_arrive_contiguous(view):
+    x = view(numbers(6, 11))
+    for _ in range(2):
+        assert torch.equal(affine(x, 3), 3 * x)
+    assert affine(x.to("meta").as_strided(x.shape, x.stride())).stride() == affine(x).stride()
+
+
+def test_a_written_view_gets_its_values_and_nothing_beside_it_changes():
+    x = numbers(6, 10)
+    wanted = x.clone()
+    wanted[:, ::2] *= 6
+    for factor in (2, 3):
+        scale_(x[:, ::2], factor)
+    assert torch.equal(x, wanted)
+    with pytest.raises(RuntimeError, match="more than one element"):
+        scale_(x[:1].expand(3, -1), 2)
+
+
+def test_an_adapter_passes_a_users_type():
+    x = numbers(8)
+    assert torch.equal(shifted(x, 5), x + 5)
+    assert "shift_kernel" in compile_kernel(shift_kernel, (Shift(x, 1.0), x), target="sm_90").ptx
+    with pytest.raises(TypeError, match=r"cannot take a str.*register_adapter"):
+        Launch(shift_kernel, 1, ("text",))
+    with pytest.raises(TypeError, match="cannot take already"):
+        register_adapter(object, Constant)
+
+
+@pytest.mark.parametrize(
+    ("name", "allocate"),
+    [
+        ("zeros", torch.zeros_like),
+        ("zeroed", lambda x: torch.empty_like(x).zero_()),
+        ("input", lambda x: x.view(-1)),
+        ("elsewhere", lambda x: torch.empty_like(x, device="meta")),
+    ],
+)
+def test_an_output_rule_that_does_more_than_allocate_is_refused(name, allocate):
+    def rule(x: Tensor) -> Tensor:
+        return allocate(x)
+
+    op = define(name, output=rule)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"output rule of user::{name} returns a tensor"):
+            op(numbers(4))
+
+
+def test_definitions_that_cannot_work_are_refused():
+    def of_list(x: Tensor, more: list[Tensor]) -> Tensor: ...
+    def to_list(x: Tensor) -> list[Tensor]: ...
+    def of_number(size: int) -> Tensor: ...
+
+    for message, options in {
+        "no list of tensors": {"output": of_list},
+        "a tuple of several": {"output": to_list},
+        "needs a Tensor": {"output": of_number},
+        "static is": {"static": ["numbr"]},
+        "takes 'y'": {"backward": lambda grad, y: grad},
+        "cannot have a backward": {"output": _nothing, "mutates": ["x"], "backward": lambda grad: grad},
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            define("refused", **options)
+    assert not hasattr(torch.ops.user, "refused")
+    with pytest.raises(ValueError, match="expected namespace::op"):
+        jit_op("plain", output=like)(lambda out, x: [])
+
+
+def test_an_optional_list_is_part_of_the_plan():
+    def shaped(x: Tensor, shape: list[int] | None = None) -> Tensor:
+        return x.new_empty(shape or ())
+
+    op = define("shaped", output=shaped)
+    assert [op(numbers(1), shape).shape for shape in ([2, 3], None, [3])] == [(2, 3), (), (3,)]
+
+
+def test_a_backward_keeps_only_what_it_names_and_can_be_differentiated():
+    x, saved = numbers(5).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        y = affine(x, 3, negate=True)
+    assert not saved
+    (grad,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+    assert torch.equal(grad, 18 * x)
+    assert torch.equal(torch.autograd.grad(grad.sum(), x)[0], torch.full_like(x, 18))
+
+
+def test_a_backward_gets_its_results_and_zeros_for_an_unused_one():
+    def pair(x: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.empty_like(x), torch.empty_like(x)
+
+    def reference(out, x):
+        out[0].copy_(x.exp()), out[1].copy_(2 * x)
+
+    op = define("pair", output=pair, reference=reference, backward=lambda grad, out: grad[0] * out[0] + 2 * grad[1])
+    x = torch.randn(4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(op, x)
+
+
+@pytest.mark.parametrize(
+    ("name", "backward", "message"),
+    [
+        ("none", None, "has no backward"),
+        ("absent", lambda grad: None, "has no gradient for x"),
+        ("surplus", lambda grad: (grad, None), "gave 2 gradients"),
+    ],
+)
+def test_a_gradient_is_never_silently_missing(name, backward, message):
+    y = define(name, backward=backward)(numbers(4).requires_grad_())
+    with pytest.raises((NotImplementedError, ValueError), match=message):
+        y.sum().backward()
+
+
+def test_a_tangent_is_never_silently_missing():
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(affine, (numbers(4),), (numbers(4),))
+
+
+@needs_gpu
+def test_a_graph_keeps_the_scalars_that_it_captured():
+    x, graph = numbers(300), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        first, second = affine(x, 2), affine(x, 3)
+    affine(x, 4)
+    graph.replay()
+    assert torch.equal(first, 2 * x)
+    assert torch.equal(second, 3 * x)
+
+
+def _norm_and_gradients(norm, x, weight, grad):
+    x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+    y = norm(x, weight, 1e-5)
+    return y, *torch.autograd.grad(y, (x, weight), grad)
+
+
+def _plain_norm(x, weight, eps):
+    return torch.rms_norm(x, weight.shape, weight, eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(3, 5, 100), (300, 16), (130,), (0, 8)])
+def test_the_rms_norm_example_matches_pytorch(shape, dtype):
+    tensors = [torch.randn(size, device=DEVICE).to(dtype) for size in (shape, shape[-1:], shape)]
+    wanted = _norm_and_gradients(_plain_norm, *[x.double() for x in tensors])
+    torch.testing.assert_close(_norm_and_gradients(example.rms_norm, *tensors), [x.to(dtype) for x in wanted])
+
+
+def test_the_rms_norm_example_compiles_whole_and_passes_opcheck(monkeypatch, capsys):
+    monkeypatch.undo()
+    compiled = torch.compile(lambda *args: torch.ops.example.rms_norm(*args), fullgraph=True, backend="aot_eager")
+    x, weight, grad = torch.randn(32, 6, device=DEVICE).t(), numbers(32), numbers(6, 32)
+    found, wanted = (_norm_and_gradients(norm, x, weight, grad) for norm in (compiled, example.rms_norm))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    torch.library.opcheck(example.rms_norm.op, (x.requires_grad_(), weight.requires_grad_()))
+    example.main()
+    assert "match" in capsys.readouterr().out
+
+
+def test_the_rms_norm_example_builds_for_the_h100():
+    layer = Layer(example.rms_norm, lambda m: (meta(m, 4096), meta(4096)))
+    assert warmup(layer, rows=[1, 4096], backward=True, target="sm_90", jobs=1, progress=False).kernels >= 3
