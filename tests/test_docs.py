@@ -1,6 +1,7 @@
-"""The manual's Python examples run, in order, with one namespace for each page."""
+"""The manual's Python examples run, in order, as one script for each page."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -12,14 +13,16 @@ DOCS = Path(__file__).parent.parent / "docs"
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["ops.md", "fp8.md", "experts.md", "pytorch.md"])
-def test_examples_run(page):
+@pytest.mark.parametrize("page", ["ops.md", "fp8.md", "experts.md", "pytorch.md", "custom-ops.md"])
+def test_examples_run(page, tmp_path):
     path = DOCS / page
     text = path.read_text(encoding="utf-8")
     if HAS_GPU and torch.cuda.get_device_capability() < (8, 9) and "quantize(" in text:
         pytest.skip("FP8 needs sm_89")
-    examples, namespace = list(EXAMPLE.finditer(text)), {"__name__": "__main__"}
-    assert examples
-    for example in examples:
-        padding = "\n" * text.count("\n", 0, example.start(1))  # A traceback then gives the page's own line.
-        exec(compile(padding + example[1], str(path), "exec"), namespace)
+    source = ""
+    for example in EXAMPLE.finditer(text):  # Each keeps its line numbers, so a traceback gives the page's own.
+        source += "\n" * (text.count("\n", 0, example.start(1)) - source.count("\n")) + example[1]
+    assert source
+    script = tmp_path / "examples.py"  # Triton reads a kernel's source from its file.
+    script.write_text(source, encoding="utf-8")
+    runpy.run_path(str(script), run_name="__main__")

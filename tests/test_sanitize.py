@@ -1,4 +1,4 @@
-"""One small case for each kind of kernel: `compute-sanitizer python -m pytest -m sanitize`.
+"""A small case for each kind of kernel: `compute-sanitizer --report-api-errors no python -m pytest -m sanitize`.
 
 Set PYTORCH_NO_CUDA_MEMORY_CACHING=1, or an access past a tensor's end still lands in the allocator's memory.
 """
