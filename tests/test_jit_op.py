@@ -24,7 +24,7 @@ from torch_jit_ops import (
     register_adapter,
     warmup,
 )
-from torch_jit_ops.runtime import driver, plan
+from torch_jit_ops.runtime import binaries, driver, plan
 
 from .support import interpreter
 from .support.backends import DEVICE, HAS_GPU, needs_gpu
@@ -316,3 +316,24 @@ def test_the_rms_norm_example_compiles_whole_and_passes_opcheck(monkeypatch, cap
 def test_the_rms_norm_example_builds_for_the_h100():
     layer = Layer(example.rms_norm, lambda m: (meta(m, 4096), meta(4096)))
     assert warmup(layer, rows=[1, 4096], backward=True, target="sm_90", jobs=1, progress=False).kernels >= 3
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: (f,), tl.constexpr])
+def test_editing_a_function_given_as_a_constant_changes_the_key(wrap):
+    @triton.jit
+    def kernel(F: tl.constexpr):
+        pass
+
+    @triton.jit
+    def activation(x):
+        return x + 1
+
+    before = activation
+
+    @triton.jit
+    def activation(x):
+        return x + 2
+
+    assert repr(before) == repr(activation)
+    first, second = (binaries.disk_key(Launch(kernel, 1, (), F=wrap(f)).variant, 90) for f in (before, activation))
+    assert first != second

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.runtime.jit import JITCallable
 
 from .arguments import Type, parameter_codes
 from .launch import Variant
@@ -118,11 +119,21 @@ def _options(variant: Variant) -> dict[str, Any]:
     }
 
 
+def _function_keys(constant: object) -> list[str]:
+    """A function given as a constant prints only its name, and the kernel's own key does not cover it."""
+    if isinstance(constant, triton.language.constexpr):
+        return _function_keys(constant.value)
+    if isinstance(constant, tuple):
+        return [key for member in constant for key in _function_keys(member)]
+    return [constant.cache_key] if isinstance(constant, JITCallable) else []
+
+
 def identity(variant: Variant, arch: int) -> str:
     """Text that differs whenever the binary may: source with its helpers, types, options and compiler."""
     source = _source(variant)
     knobs = sorted(libtriton.get_cache_invalidating_env_vars().items()), triton.knobs.runtime.override_arch
-    kernel = variant.kernel.cache_key, source.signature, source.constants, source.attrs
+    functions = _function_keys(tuple(source.constants.values()))
+    kernel = variant.kernel.cache_key, source.signature, source.constants, source.attrs, *functions
     return repr((kernel, _options(variant), arch, _compiler_identity(), knobs))
 
 
