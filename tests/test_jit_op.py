@@ -15,6 +15,7 @@ from examples import rms_norm as example
 from torch_jit_ops import (
     Constant,
     CudaKernel,
+    Int,
     Launch,
     Layer,
     Target,
@@ -337,3 +338,15 @@ def test_editing_a_function_given_as_a_constant_changes_the_key(wrap):
     assert repr(before) == repr(activation)
     first, second = (binaries.disk_key(Launch(kernel, 1, (), F=wrap(f)).variant, 90) for f in (before, activation))
     assert first != second
+
+
+def test_a_parameters_annotation_is_never_silently_ignored():
+    @triton.jit
+    def kernel(x, stride: tl.int64, value: tl.float32):
+        tl.store(x + tl.program_id(0) * stride, value)
+
+    with pytest.raises(TypeError, match=r"stride of kernel is annotated as i64.*Int\(value, bits=64\)"):
+        compile_kernel(kernel, (meta(4), 5, 1.0), target="sm_90")
+    with pytest.raises(TypeError, match="value of kernel is annotated as fp32, but its argument is i32"):
+        compile_kernel(kernel, (meta(4), Int(5, bits=64), 1), target="sm_90")
+    assert ".u64 kernel_param_1" in compile_kernel(kernel, (meta(4), Int(5, bits=64), 1.0), target="sm_90").ptx

@@ -90,6 +90,13 @@ def _source(variant: Variant) -> ASTSource:
         name: _signature(types[name], (i,), constants, hints, kernel.is_gluon())
         for i, name in enumerate(kernel.arg_names)
     }
+    for parameter in kernel.params:
+        declared, given = parameter.annotation_type, signature[parameter.name]
+        if declared and given in ("i32", "i64", "fp32") and declared != given and (declared, given) != ("i32", "i64"):
+            raise TypeError(
+                f"{parameter.name} of {kernel.__name__} is annotated as {declared}, but its argument is {given}; "
+                "pass Int(value, bits=64) for an i64, or drop the annotation and cast in the kernel"
+            )
     return (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
 
 
