@@ -133,7 +133,16 @@ def test_key_follows_what_changes_the_binary_and_nothing_else():
     assert key(FILL, *args) == key(FILL, X[0, 1:], 2**40, 2.0, threads=64, shared_memory=8, cluster=1)
 
 
-@pytest.mark.parametrize("directive", ['#include "lib/a.h"', '#define NAME "lib/a.h"\n#include NAME'])
+@pytest.mark.parametrize(
+    "directive",
+    [
+        '#include "lib/a.h"',
+        '#define NAME "lib/a.h"\n#include NAME',
+        '/* N */ #include "lib/a.h"',
+        '#include /* N */ "lib/a.h"',
+        '#include \\\r\n "lib/a.h"',
+    ],
+)
 def test_key_has_the_contents_of_included_files_and_no_path(tmp_path, directive):
     first, second = tmp_path / "first", tmp_path / "second"
     (first / "lib").mkdir(parents=True)

@@ -37,7 +37,8 @@ _HEADER_OF: dict[Hashable, str] = {
 }
 _WORD = r"[A-Za-z_][A-Za-z0-9_]*"
 _NAME = re.compile(rf"{_WORD}(::{_WORD})*(<[A-Za-z0-9_:, <>-]*>)?")
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:["<]([^">\n]+)[">]|[A-Za-z_])', re.MULTILINE)
+# A false match only adds files to the key, so a directive counts anywhere in a line.
+_INCLUDE = re.compile(r'#(?:[ \t]|/\*.*?\*/)*include[ \t]*(?:["<]([^">\n]+)[">])?')
 _PATH_FLAGS = ("-I", "--include-path", "-include", "--pre-include")
 
 Constants = Sequence[tuple[str, type, Hashable]]
@@ -108,7 +109,7 @@ class CudaKernel:
         pending: list[tuple[str, tuple[Path, ...]]] = [(self.source, ())]
         while pending:
             text, beside = pending.pop()
-            for written in _INCLUDE.findall(text):
+            for written in _INCLUDE.findall(re.sub(r"\\\r?\n", "", text)):
                 for name, file in self._candidates(written, beside):
                     if file.is_file() and (real := file.resolve()) not in found:
                         found[real] = name, (content := file.read_bytes())
