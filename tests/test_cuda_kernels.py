@@ -236,3 +236,17 @@ def tile(out, x, row):
 def test_op_passes_a_tensor_map_and_a_number_after_it():
     for x in torch.randn(2, 64, 32, device="cuda"):
         assert torch.equal(tile(x, 5), x[5:13])
+
+
+def test_source_may_be_saved_as_on_windows(tmp_path):
+    (folder := tmp_path / "mes en-têtes").mkdir()
+    (folder / "n.h").write_bytes("// é\r\nconstexpr int N = 1234;\r\n".encode("cp1252"))
+    source = '\ufeff#include "n.h"\r\n// é\r\n__global__ void k(int* x) { *x = N; }'
+    assert "1234" in build(CudaKernel(source, "k", include=[folder]), INTS).ptx
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_header_with_a_byte_order_mark_is_named(tmp_path, encoding):
+    (tmp_path / "n.h").write_text("constexpr int N = 1;\n", encoding=encoding)
+    with pytest.raises(RuntimeError, match=r"n\.h starts with a byte order mark"):
+        build(CudaKernel('#include "n.h"\n__global__ void k() {}', "k", include=[tmp_path]))

@@ -1,5 +1,6 @@
 """NVRTC as the compiler of a `CudaKernel`. It needs no GPU, and takes its headers from the installed wheels."""
 
+import codecs
 import functools
 import hashlib
 import os
@@ -116,6 +117,9 @@ def _build(variant: Variant, arch: int) -> _Built:
         printed = report.rstrip(b"\0").decode(errors="replace")
         if status:
             advice = "" if _headers() else "\nCUDA's headers were not found; install the nvidia-cuda-runtime wheel."
+            for file, content in variant.kernel.included():
+                if content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                    advice += f"\n{file} starts with a byte order mark; save it as UTF-8 without one."
             raise RuntimeError(f"{expression} does not compile for sm_{arch}:\n{printed or status.name}{advice}")
         lowered, probe = [_check(nvrtc.nvrtcGetLoweredName(program, name)).decode() for name in names]
         ptx = _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0").decode()

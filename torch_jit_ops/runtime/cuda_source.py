@@ -85,6 +85,7 @@ class CudaKernel:
             raise ValueError(f"flags has {hidden[0]!r}, whose files the cache would not follow; use include")
         if not set(swizzles) <= set(SWIZZLES):
             raise ValueError(f"swizzles is {swizzles}; expected each to be one of {SWIZZLES}")
+        source = source.removeprefix("\ufeff")  # `Path.read_text` keeps a byte order mark, which NVRTC rejects.
         vars(self).update(source=source, name=name, include=folders, flags=tuple(flags), swizzles=tuple(swizzles))
 
     @property
