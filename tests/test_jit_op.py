@@ -191,6 +191,8 @@ def test_an_adapter_passes_a_users_type():
     [
         ("zeros", torch.zeros_like),
         ("zeroed", lambda x: torch.empty_like(x).zero_()),
+        ("multiplied", lambda x: torch.mul(x, 0, out=torch.empty_like(x))),
+        ("initialized", lambda x: torch.nn.init.constant_(torch.empty_like(x), 1)),
         ("input", lambda x: x.view(-1)),
         ("elsewhere", lambda x: torch.empty_like(x, device="meta")),
     ],
@@ -350,3 +352,12 @@ def test_a_parameters_annotation_is_never_silently_ignored():
     with pytest.raises(TypeError, match="value of kernel is annotated as fp32, but its argument is i32"):
         compile_kernel(kernel, (meta(4), Int(5, bits=64), 1), target="sm_90")
     assert ".u64 kernel_param_1" in compile_kernel(kernel, (meta(4), Int(5, bits=64), 1.0), target="sm_90").ptx
+
+
+@pytest.mark.parametrize(("name", "read"), [("int", int), ("item", lambda x: x.item()), ("list", lambda x: x.tolist())])
+def test_an_output_rule_that_reads_values_is_refused(name, read):
+    def rule(count: Tensor) -> Tensor:
+        return count.new_empty(read(count))
+
+    with pytest.raises(ValueError, match="reads a tensor's values"):
+        define(f"counted_{name}", output=rule)(torch.tensor(3, device=DEVICE))

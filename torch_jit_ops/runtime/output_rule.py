@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+_READS = {"item", "tolist", "numpy", "equal", "__bool__", "__int__", "__index__", "__float__"}
+
 
 class _Watch(TorchFunctionMode):
     """Collects the storages that come from one of the `empty` functions, and are not written afterwards."""
@@ -13,22 +15,31 @@ class _Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.untouched: list[tuple[torch.Tensor, int]] = []
+        self.reads_values = False
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
         name = getattr(function, "__name__", "")
+        self.reads_values |= name in _READS
         if "empty" in name and isinstance(result, torch.Tensor):
             self.untouched.append((result, id(result.untyped_storage())))
-        elif name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
-            written = id(args[0].untyped_storage()) if args and isinstance(args[0], torch.Tensor) else None
+        elif "out" in kwargs or name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+            target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))  # `nn.init` passes a keyword.
+            written = id(target.untyped_storage()) if isinstance(target, torch.Tensor) else None
             self.untouched = [pair for pair in self.untouched if pair[1] != written]
         return result
 
 
 def checked_allocation(name: str, allocate: Callable[[], Any], device: torch.device) -> Any:
-    """Return `allocate()`, unless a result is filled, shared or on another device."""
+    """Return `allocate()`, unless it reads values or a result is filled, shared or on another device."""
     with _Watch() as watch:
         result = allocate()
+    if watch.reads_values:
+        raise ValueError(
+            f"the output rule of {name} reads a tensor's values, which a plan would keep for later calls; "
+            "pass the number as a static argument"
+        )
     fresh = {storage for _, storage in watch.untouched}
     for tensor in [result] if isinstance(result, torch.Tensor) else result or ():
         storage = id(tensor.untyped_storage())
