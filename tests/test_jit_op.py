@@ -361,3 +361,17 @@ def test_an_output_rule_that_reads_values_is_refused(name, read):
 
     with pytest.raises(ValueError, match="reads a tensor's values"):
         define(f"counted_{name}", output=rule)(torch.tensor(3, device=DEVICE))
+
+
+def test_a_reference_gets_a_copy_of_an_input_that_it_would_overwrite():
+    def rule(x: Tensor, y: Tensor) -> None: ...
+
+    def reference(x, y):
+        x.mul_(2).add_(y)
+
+    for name, may_alias, wanted in ("copied", None, 3), ("aliased", {"y": "x"}, 4):
+        op, x = define(name, output=rule, reference=reference, mutates=["x"], may_alias=may_alias), torch.ones(4)
+        op(x, x)
+        assert x.tolist() == [wanted] * 4
+        op(x.fill_(1)[1:], x[:-1])
+        assert x.tolist() == [1, 3, 3, 3]

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from . import _torch
 from .signature import Signature
 from .spec import TensorSpec
@@ -20,6 +22,25 @@ def check_written_apart(signature: Signature, args: Sequence[Any]) -> None:
     for (name, x), (other, y) in itertools.permutations(written, 2):
         if 0 <= x.data_ptr() - y.data_ptr() < y.nbytes and y.is_contiguous():
             raise ValueError(f"{name} overlaps {other}; expected separate memory, since both are written")
+
+
+def _overlap(x: torch.Tensor, y: torch.Tensor) -> bool:
+    def end(z: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(z.shape, z.stride(), strict=True))
+        return z.data_ptr() + (last + 1) * z.itemsize
+
+    return bool(x.numel() and y.numel()) and x.data_ptr() < end(y) and y.data_ptr() < end(x)
+
+
+def with_inputs_apart(signature: Signature, args: Sequence[Any], may_alias: Mapping[str, str]) -> tuple[Any, ...]:
+    """`guard`'s copies, for a call that has no plan."""
+    apart, names = list(args), signature.names
+    for i, o in itertools.product(signature.tensors, signature.mutated):
+        x, out = apart[i], args[o]
+        if i not in signature.mutated and x is not None and out is not None and _overlap(x, out):
+            same = x.dtype == out.dtype and x.is_set_to(out)
+            apart[i] = x if same and may_alias.get(names[i]) == names[o] else x.clone()
+    return tuple(apart)
 
 
 def guard(

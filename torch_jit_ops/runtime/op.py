@@ -206,6 +206,7 @@ class JitOp:
             return self._on_copies(self._on_cpu, args)
         result = self._allocate_real(args)
         aliasing.check_written_apart(self.signature, args)
+        args = aliasing.with_inputs_apart(self.signature, args, self._may_alias)
         _torch.increment_version([args[i] for i in self.signature.mutated if args[i] is not None])
         with _torch.without_autocast("cpu"):
             self.signature.call(self.reference, args, *([] if result is None else [result]))
