@@ -19,6 +19,7 @@ from torch_jit_ops import (
     Launch,
     Layer,
     Target,
+    TensorSpec,
     cache_info,
     compile_kernel,
     jit_op,
@@ -375,3 +376,15 @@ def test_a_reference_gets_a_copy_of_an_input_that_it_would_overwrite():
         assert x.tolist() == [wanted] * 4
         op(x.fill_(1)[1:], x[:-1])
         assert x.tolist() == [1, 3, 3, 3]
+
+
+@pytest.mark.parametrize("view", [lambda x: x.select(0, -1), lambda x: x.narrow(-1, -3, 2)])
+def test_a_specs_negative_index_counts_from_the_end(view):
+    x = meta(4, 6)
+    found, wanted = view(TensorSpec.of(x, H100, 0)), view(x)
+    assert (found.shape, found.offset) == (wanted.shape, wanted.storage_offset() * x.itemsize)
+
+
+def test_a_spec_is_not_viewed_as_a_dtype_of_another_size():
+    with pytest.raises(ValueError, match="same size"):
+        TensorSpec.of(meta(4), H100, 0).view(torch.int64)

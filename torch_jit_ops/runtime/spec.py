@@ -74,6 +74,8 @@ class TensorSpec:
 
     def view(self, dtype: torch.dtype) -> "TensorSpec":
         """The same bits as another dtype of the same size."""
+        if dtype.itemsize != self.dtype.itemsize:
+            raise ValueError(f"dtype is {dtype}; expected one of the same size as {self.dtype}")
         return TensorSpec(self.memory, self.shape, self.strides, dtype, self.offset)
 
     def unsqueeze(self, dim: int) -> "TensorSpec":
@@ -83,6 +85,7 @@ class TensorSpec:
 
     def narrow(self, dim: int, start: int, length: int) -> "TensorSpec":
         shape = list(self.shape)
+        start += shape[dim] if start < 0 else 0
         shape[dim] = length
         return self.as_strided(tuple(shape), self.strides, start * self.strides[dim])
 
@@ -94,8 +97,8 @@ class TensorSpec:
 
     def select(self, dim: int, index: int) -> "TensorSpec":
         shape, strides = list(self.shape), list(self.strides)
-        shape.pop(dim)
-        skip = index * strides.pop(dim)
+        size = shape.pop(dim)
+        skip = (index + size if index < 0 else index) * strides.pop(dim)
         return self.as_strided(tuple(shape), tuple(strides), skip)
 
     def expand(self, shape: tuple[int, ...]) -> "TensorSpec":
