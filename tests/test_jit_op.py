@@ -388,3 +388,8 @@ def test_a_specs_negative_index_counts_from_the_end(view):
 def test_a_spec_is_not_viewed_as_a_dtype_of_another_size():
     with pytest.raises(ValueError, match="same size"):
         TensorSpec.of(meta(4), H100, 0).view(torch.int64)
+
+
+def test_a_grid_of_four_dimensions_is_refused():
+    with pytest.raises(ValueError, match=r"grid is \(2, 2, 2, 2\)"):
+        Launch(shift_kernel, (2, 2, 2, 2), ())

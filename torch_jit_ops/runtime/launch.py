@@ -91,8 +91,8 @@ class Launch:
         dependent: bool = False,
         **constants: Hashable,
     ) -> None:
-        self.grid = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
-        if self.grid[0] > MAX_GRID[0] or self.grid[1] > MAX_GRID[1] or self.grid[2] > MAX_GRID[2]:
+        self.grid = (grid, 1, 1) if isinstance(grid, int) else (*grid, *(1,) * (3 - len(grid)))
+        if len(self.grid) > 3 or self.grid[0] > MAX_GRID[0] or self.grid[1] > MAX_GRID[1] or self.grid[2] > MAX_GRID[2]:
             raise ValueError(f"grid is {self.grid}; CUDA allows at most {MAX_GRID}")
         self.args = Packed(args)
         typed = tuple([(name, type(value), value) for name, value in constants.items()])
