@@ -15,16 +15,18 @@ from examples import rms_norm as example
 from torch_jit_ops import (
     Constant,
     CudaKernel,
+    Int,
     Launch,
     Layer,
     Target,
+    TensorSpec,
     cache_info,
     compile_kernel,
     jit_op,
     register_adapter,
     warmup,
 )
-from torch_jit_ops.runtime import driver, plan
+from torch_jit_ops.runtime import binaries, driver, plan
 
 from .support import interpreter
 from .support.backends import DEVICE, HAS_GPU, needs_gpu
@@ -190,6 +192,8 @@ def test_an_adapter_passes_a_users_type():
     [
         ("zeros", torch.zeros_like),
         ("zeroed", lambda x: torch.empty_like(x).zero_()),
+        ("multiplied", lambda x: torch.mul(x, 0, out=torch.empty_like(x))),
+        ("initialized", lambda x: torch.nn.init.constant_(torch.empty_like(x), 1)),
         ("input", lambda x: x.view(-1)),
         ("elsewhere", lambda x: torch.empty_like(x, device="meta")),
     ],
@@ -316,3 +320,76 @@ def test_the_rms_norm_example_compiles_whole_and_passes_opcheck(monkeypatch, cap
 def test_the_rms_norm_example_builds_for_the_h100():
     layer = Layer(example.rms_norm, lambda m: (meta(m, 4096), meta(4096)))
     assert warmup(layer, rows=[1, 4096], backward=True, target="sm_90", jobs=1, progress=False).kernels >= 3
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: (f,), tl.constexpr])
+def test_editing_a_function_given_as_a_constant_changes_the_key(wrap):
+    @triton.jit
+    def kernel(F: tl.constexpr):
+        pass
+
+    @triton.jit
+    def activation(x):
+        return x + 1
+
+    before = activation
+
+    @triton.jit
+    def activation(x):
+        return x + 2
+
+    assert repr(before) == repr(activation)
+    first, second = (binaries.disk_key(Launch(kernel, 1, (), F=wrap(f)).variant, 90) for f in (before, activation))
+    assert first != second
+
+
+def test_a_parameters_annotation_is_never_silently_ignored():
+    @triton.jit
+    def kernel(x, stride: tl.int64, value: tl.float32):
+        tl.store(x + tl.program_id(0) * stride, value)
+
+    with pytest.raises(TypeError, match=r"stride of kernel is annotated as i64.*Int\(value, bits=64\)"):
+        compile_kernel(kernel, (meta(4), 5, 1.0), target="sm_90")
+    with pytest.raises(TypeError, match="value of kernel is annotated as fp32, but its argument is i32"):
+        compile_kernel(kernel, (meta(4), Int(5, bits=64), 1), target="sm_90")
+    assert ".u64 kernel_param_1" in compile_kernel(kernel, (meta(4), Int(5, bits=64), 1.0), target="sm_90").ptx
+
+
+@pytest.mark.parametrize(("name", "read"), [("int", int), ("item", lambda x: x.item()), ("list", lambda x: x.tolist())])
+def test_an_output_rule_that_reads_values_is_refused(name, read):
+    def rule(count: Tensor) -> Tensor:
+        return count.new_empty(read(count))
+
+    with pytest.raises(ValueError, match="reads a tensor's values"):
+        define(f"counted_{name}", output=rule)(torch.tensor(3, device=DEVICE))
+
+
+def test_a_reference_gets_a_copy_of_an_input_that_it_would_overwrite():
+    def rule(x: Tensor, y: Tensor) -> None: ...
+
+    def reference(x, y):
+        x.mul_(2).add_(y)
+
+    for name, may_alias, wanted in ("copied", None, 3), ("aliased", {"y": "x"}, 4):
+        op, x = define(name, output=rule, reference=reference, mutates=["x"], may_alias=may_alias), torch.ones(4)
+        op(x, x)
+        assert x.tolist() == [wanted] * 4
+        op(x.fill_(1)[1:], x[:-1])
+        assert x.tolist() == [1, 3, 3, 3]
+
+
+@pytest.mark.parametrize("view", [lambda x: x.select(0, -1), lambda x: x.narrow(-1, -3, 2)])
+def test_a_specs_negative_index_counts_from_the_end(view):
+    x = meta(4, 6)
+    found, wanted = view(TensorSpec.of(x, H100, 0)), view(x)
+    assert (found.shape, found.offset) == (wanted.shape, wanted.storage_offset() * x.itemsize)
+
+
+def test_a_spec_is_not_viewed_as_a_dtype_of_another_size():
+    with pytest.raises(ValueError, match="same size"):
+        TensorSpec.of(meta(4), H100, 0).view(torch.int64)
+
+
+def test_a_grid_of_four_dimensions_is_refused():
+    with pytest.raises(ValueError, match=r"grid is \(2, 2, 2, 2\)"):
+        Launch(shift_kernel, (2, 2, 2, 2), ())
