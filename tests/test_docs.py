@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._inductor import config
 
 from .support.backends import HAS_GPU
+from .support.processes import QUICK_INDUCTOR
 
 DOCS = Path(__file__).parent.parent / "docs"
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -25,4 +27,5 @@ def test_examples_run(page, tmp_path):
     assert source
     script = tmp_path / "examples.py"  # Triton reads a kernel's source from its file.
     script.write_text(source, encoding="utf-8")
-    runpy.run_path(str(script), run_name="__main__")
+    with config.patch(QUICK_INDUCTOR):
+        runpy.run_path(str(script), run_name="__main__")

@@ -120,6 +120,23 @@ def test_scalars_that_change_make_no_plan_and_no_kernel():
     assert torch.equal(affine(x, negate=True), -2 * x)
 
 
+def test_negative_zero_is_a_constant_of_its_own():
+    variants = {Launch(shift_kernel, 1, (Constant(x),), C=y).variant for x in (0.0, -0.0) for y in (0.0, -0.0)}
+    assert len(variants) == 4
+    kernel = CudaKernel("__global__ void k(float* out) { *out = ZERO; }", "k")
+    assert len({compile_kernel(kernel, (numbers(1),), target="sm_90", ZERO=x).cubin for x in (0.0, -0.0)}) == 2
+
+
+@needs_gpu
+def test_negative_zero_has_a_plan_of_its_own():
+    op = define(
+        "signed",
+        lambda out, x, number: [Launch(affine_kernel, 1, (x, out, 1, number, None), NEGATE=False)],
+        static=True,
+    )
+    assert [op(torch.ones(1, device=DEVICE), zero).signbit().item() for zero in (0.0, -0.0)] == [False, True]
+
+
 def test_each_call_writes_its_scalars_to_the_parameters():
     kernel = CudaKernel("__global__ void k(const float* x, double factor, float* out, int seed) {}", "k")
     op = define("written", lambda out, x, factor, *, seed, negate: [Launch(kernel, 1, (x, factor, out, seed))], _affine)

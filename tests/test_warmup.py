@@ -208,6 +208,21 @@ def test_bad_arguments_are_named(arguments, message):
         warmup(**{"model": Layer("gemm", (64, 64)), "rows": 4, "target": "sm_90", "progress": False} | arguments)
 
 
+def test_attention_does_not_take_a_trace_for_each_size():
+    seen = []
+
+    def model(x):
+        seen.append(x)
+        heads = x.unflatten(-1, (4, 16)).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(
+            heads, heads[:, :2], heads[:, :2], is_causal=True, enable_gqa=True
+        )
+        return torch_jit_ops.gemm(mixed.transpose(1, 2).flatten(2), meta(64, 64))
+
+    assert found(model, meta(1, 4, 64), rows=range(1, 30))
+    assert len(seen) <= 3
+
+
 def test_sizes_that_depend_on_values_are_refused():
     def model(x):
         return torch_jit_ops.gemm(x[x[:, 0] > torch.tensor(0)], meta(64, 64))

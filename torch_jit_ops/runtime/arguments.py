@@ -29,13 +29,23 @@ class Int:
         self.value, self.type = value, ("int", bits, 1 if value % factor else factor)
 
 
+class _NegativeZero(float):
+    """It equals zero, yet compiles to other code."""
+
+
+def kind_of(constant: object) -> type:
+    """With the value, this tells a compile-time constant from all others, as 1 from True."""
+    kind = type(constant)
+    return _NegativeZero if kind is float and repr(constant) == "-0.0" else kind
+
+
 class Constant:
     """A compile-time value among the arguments. `None` needs no wrapper."""
 
     __slots__ = ("type", "value")
 
     def __init__(self, value: Hashable) -> None:
-        self.value, self.type = value, ("constant", type(value), value)
+        self.value, self.type = value, ("constant", kind_of(value), value)
 
 
 class TensorMap(NamedTuple):

@@ -85,7 +85,7 @@ def generate(
         if name in signature.lists:
             key.append(of(name, f"(*{name},)", "None"))
         elif name not in tensors + scalars:
-            key.append(name)
+            key.append(f"({name} or _jit_repr({name}))" if name in signature.floats else name)  # 0.0 is not -0.0.
     key += [f"{name} is None" for name in scalars if name in signature.optional]
     arguments = f"({', '.join(signature.names)},)"
     addresses = f"[{', '.join([f'_jit_at_{name}' for name in tensors] + scalars)}]"
@@ -109,6 +109,7 @@ def generate(
         "plain": _torch.PLAIN_CUDA,
         "current_device": _torch.current_device,
         "current_stream": _torch.current_stream,
+        "repr": repr,
         "settings": settings,
         "local": cache,
         "check_devices": signature.check_devices,

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from .arguments import Packed, Type
+from .arguments import Packed, Type, kind_of
 from .cuda_source import CudaKernel
 from .store import Binary
 
@@ -95,7 +95,7 @@ class Launch:
         if len(self.grid) > 3 or self.grid[0] > MAX_GRID[0] or self.grid[1] > MAX_GRID[1] or self.grid[2] > MAX_GRID[2]:
             raise ValueError(f"grid is {self.grid}; CUDA allows at most {MAX_GRID}")
         self.args = Packed(args)
-        typed = tuple([(name, type(value), value) for name, value in constants.items()])
+        typed = tuple([(name, kind_of(value), value) for name, value in constants.items()])
         self.variant = Variant(kernel, self.args.type, typed, num_warps, num_stages, maxnreg, num_ctas)
         if threads is None and cluster is None and not shared_memory and num_ctas == 1:
             self.attributes = _DEPENDENT if dependent else _PLAIN

@@ -32,6 +32,7 @@ class Signature:
         kinds = {p.name: _only_kind(p) for p in parameters}
         self.tensors = tuple(i for i, kind in enumerate(kinds.values()) if kind is torch.Tensor)
         self.lists = {name for name, kind in kinds.items() if _is_list(kind)}
+        self.floats = {name for name, kind in kinds.items() if kind is float}
         self.mutated = tuple(self.names.index(name) for name in mutates)
         if all(self.names[i] in self.optional for i in self.tensors):
             raise TypeError(f"{rule.__name__} needs a Tensor that is not optional, to say where the op runs")

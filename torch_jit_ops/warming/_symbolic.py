@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
@@ -101,7 +102,13 @@ def _trace_at(run: Callable[..., None], point: Point) -> tuple[dict[Any, Callabl
             symbol = env.create_symbol(size, ConstantSource(f"size{i}"), DimDynamic.DYNAMIC)
             sizes[i] = env.create_symintnode(symbol, hint=size)
     formulas, recorder = _Formulas(sizes), _Recorder(mode)
-    with torch.compiler.set_stance("force_eager"), torch.autograd.set_multithreading_enabled(False), mode, recorder:
+    with (
+        torch.compiler.set_stance("force_eager"),
+        torch.autograd.set_multithreading_enabled(False),
+        enable_python_dispatcher(),  # Some of PyTorch's composites in C++ would fix the sizes.
+        mode,
+        recorder,
+    ):
         run(mode.from_tensor, *sizes)
     texts = dict.fromkeys((op, formulas.text(args, op)) for op, args in recorder.calls)
     guards = [f"{name} {'>' if size > 1 else '=='} 1" for name, size in zip(formulas.names, point, strict=True)]
