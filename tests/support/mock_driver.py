@@ -69,7 +69,7 @@ class MockDriver:
     def _launch(self, config, function, _, extra):
         _, start, _, size_at, _ = struct.unpack("5Q", ctypes.string_at(extra, 40))
         block = ctypes.string_at(start, ctypes.c_uint64.from_address(size_at).value)
-        values = [block[offset : offset + size] for offset, size in self.layouts[function - 1]]
+        values = [block[offset : offset + size] for offset, size in self.layouts[int(function) - 1]]
         self.launches.append(SimpleNamespace(config=config, values=values))
         return (OK,)
 

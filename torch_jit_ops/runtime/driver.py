@@ -46,7 +46,7 @@ def activate(device: int) -> None:
 class Function:
     """A kernel on one device."""
 
-    handle: int
+    handle: Any  # A `CUfunction`: the bindings would make one of an integer on every launch.
     library: Any
     binary: Binary
     target: Target
@@ -71,7 +71,7 @@ def load_binary(binary: Binary, arguments: Type, target: Target) -> Function:
     if binary.parameters is not None and target.arch >= 90:  # C++ source may fix a cluster's size itself.
         check(cuda.cuFuncSetAttribute(function, _LARGE_CLUSTERS, 1))
     layout = parameters.lay_out(binary.name, arguments, binary.parameters, _parameters(function))
-    return Function(int(function), library, binary, target, *layout)
+    return Function(function, library, binary, target, *layout)
 
 
 def _parameters(function: Any) -> list[tuple[int, int]]:
