@@ -15,7 +15,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["ops.md", "fp8.md", "experts.md", "pytorch.md", "custom-ops.md"])
+@pytest.mark.parametrize("page", ["ops.md", "fp8.md", "experts.md", "pytorch.md", "custom-ops.md", "../README.md"])
 def test_examples_run(page, tmp_path):
     path = DOCS / page
     text = path.read_text(encoding="utf-8")
