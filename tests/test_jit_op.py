@@ -1,6 +1,5 @@
 """Ops that users define. Without a GPU their kernels run in Triton's interpreter."""
 
-import functools
 import struct
 from dataclasses import dataclass
 from unittest import mock
@@ -11,25 +10,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from examples import rms_norm as example
 from torch_jit_ops import (
     Constant,
     CudaKernel,
     Int,
     Launch,
-    Layer,
     Target,
     TensorSpec,
     cache_info,
     compile_kernel,
     jit_op,
     register_adapter,
-    warmup,
 )
 from torch_jit_ops.runtime import binaries, driver, plan
 
-from .support import interpreter
-from .support.backends import DEVICE, HAS_GPU, needs_gpu
+from .support.backends import DEVICE, interpret_without_gpu, needs_gpu
 from .support.mock_driver import mock_driver
 from .support.plans import meta
 
@@ -38,12 +33,7 @@ H100 = Target.named("sm_90")
 
 @pytest.fixture(autouse=True)
 def _kernels_run(monkeypatch):
-    def interpret(op, *args, **kwargs):
-        result, args = (None, args) if op.signature.mutated else (args[0], args[1:])
-        interpreter.run(op, op.signature.join(args, kwargs), result)
-
-    for op in () if HAS_GPU else (affine, scale_, shifted, example.rms_norm, example.rms_norm_backward):
-        monkeypatch.setattr(op, "reference", functools.partial(interpret, op))
+    interpret_without_gpu(monkeypatch, affine, scale_, shifted)
 
 
 @triton.jit
@@ -303,40 +293,6 @@ def test_a_graph_keeps_the_scalars_that_it_captured():
     graph.replay()
     assert torch.equal(first, 2 * x)
     assert torch.equal(second, 3 * x)
-
-
-def _norm_and_gradients(norm, x, weight, grad):
-    x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
-    y = norm(x, weight, 1e-5)
-    return y, *torch.autograd.grad(y, (x, weight), grad)
-
-
-def _plain_norm(x, weight, eps):
-    return torch.rms_norm(x, weight.shape, weight, eps)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", [(3, 5, 100), (300, 16), (130,), (0, 8)])
-def test_the_rms_norm_example_matches_pytorch(shape, dtype):
-    tensors = [torch.randn(size, device=DEVICE).to(dtype) for size in (shape, shape[-1:], shape)]
-    wanted = _norm_and_gradients(_plain_norm, *[x.double() for x in tensors])
-    torch.testing.assert_close(_norm_and_gradients(example.rms_norm, *tensors), [x.to(dtype) for x in wanted])
-
-
-def test_the_rms_norm_example_compiles_whole_and_passes_opcheck(monkeypatch, capsys):
-    monkeypatch.undo()
-    compiled = torch.compile(lambda *args: torch.ops.example.rms_norm(*args), fullgraph=True, backend="aot_eager")
-    x, weight, grad = torch.randn(32, 6, device=DEVICE).t(), numbers(32), numbers(6, 32)
-    found, wanted = (_norm_and_gradients(norm, x, weight, grad) for norm in (compiled, example.rms_norm))
-    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
-    torch.library.opcheck(example.rms_norm.op, (x.requires_grad_(), weight.requires_grad_()))
-    example.main()
-    assert "match" in capsys.readouterr().out
-
-
-def test_the_rms_norm_example_builds_for_the_h100():
-    layer = Layer(example.rms_norm, lambda m: (meta(m, 4096), meta(4096)))
-    assert warmup(layer, rows=[1, 4096], backward=True, target="sm_90", jobs=1, progress=False).kernels >= 3
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, lambda f: (f,), tl.constexpr])

@@ -31,6 +31,11 @@ def _interpret(op, *args, **kwargs):
     interpreter.run(op, op.signature.join(args, kwargs), result)
 
 
+def interpret_without_gpu(monkeypatch, *ops):
+    for op in () if HAS_GPU else ops:
+        monkeypatch.setattr(op, "reference", functools.partial(_interpret, op))
+
+
 @dataclass(frozen=True)
 class Backend:
     """ "tuned" and "portable" are the GPU's kernels, "interpreter" the portable ones, and "reference" plain PyTorch."""
