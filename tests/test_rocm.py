@@ -50,8 +50,8 @@ def test_fp8_is_refused_by_the_gpus_name():
 def _through_triton():
     def forget():
         forget_plans()
-        rms_norm.rms_norm._cache.plans.clear()
-        rms_norm.rms_norm_backward._cache.plans.clear()
+        rms_norm.rms_norm._cache.clear()
+        rms_norm.rms_norm_backward._cache.clear()
 
     forget()
     with (

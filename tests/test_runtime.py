@@ -7,6 +7,7 @@ import torch
 
 import torch_jit_ops
 from torch_jit_ops.runtime import dispatch
+from torch_jit_ops.runtime.op import OPS
 
 from .support import checked
 from .support.accuracy import COARSE, assert_within, dequantized, expected
@@ -65,8 +66,28 @@ def test_options_nest_reach_other_threads_and_are_restored_after_an_error():
 def test_plan_cache_is_bounded_and_drops_its_oldest():
     cache = dispatch.PlanCache()
     for key in range(dispatch.MAX_PLANS + 10):
-        cache.keep(key, print)
-    assert list(cache.plans) == list(range(10, dispatch.MAX_PLANS + 10))
+        cache.keep(dispatch.full_key(key, []), print)
+        cache.shorten(key, [torch.ones(1)], print)
+    assert [key for (key,) in cache.plans] == list(cache.shortcuts) == list(range(10, dispatch.MAX_PLANS + 10))
+
+
+def test_layouts_with_as_many_elements_keep_their_own_plans(backend):
+    memory, b = operands(64, 64, 64, BF16, backend.device)
+    shapes = [(64, 64), (1, 64, 64), *[(2**i, 64 >> i, 64) for i in range(1, 7)]]
+    for a in [memory.t(), *map(memory.reshape, shapes)] * 3:
+        checked.gemm(a, b)
+        checked.gemm(a.half(), b.half())
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x, lambda x: x.t().contiguous().t()])
+def test_into_fills_the_given_results(backend, spoil):
+    gemm, saving = (OPS[f"dgjit::{name}"] for name in ("gemm", "_gemm_saving"))
+    for a, b in [operands(24, 64, 64, BF16, backend.device) for _ in range(3)]:
+        wanted = saving(a, b, None, None, activation="relu")
+        one, *two = (spoil(torch.full_like(wanted[0], torch.nan)) for _ in range(3))
+        gemm.into(one, a, b, None, None, "relu", None)
+        saving.into(two, a, b, None, None, "relu", None)
+        assert all(map(torch.equal, (one, *two), (wanted[0], *wanted)))
 
 
 @needs_gpu

@@ -60,7 +60,7 @@ BACKENDS = [Backend(name) for name in (("tuned", "portable") if HAS_GPU else ("i
 
 def forget_plans():
     for op in OPS:
-        op._cache.plans.clear()
+        op._cache.clear()
 
 
 @contextlib.contextmanager

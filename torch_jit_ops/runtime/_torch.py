@@ -58,6 +58,12 @@ def notice_dual_level() -> None:
         PLAIN_CUDA.clear()
 
 
+def layout_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test of other tensors for these shapes, strides, dtypes and devices. It may also say no for other reasons."""
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
 def fp32_matmul_precision() -> str:
     """`torch.backends.cuda.matmul.fp32_precision`, without its microsecond of Python."""
     return str(_C._get_fp32_precision_getter("cuda", "matmul"))

@@ -14,7 +14,7 @@ from .launch import Launch
 from .output_rule import checked_allocation
 from .plan import Plan, bind
 from .signature import Signature
-from .spec import TensorSpec
+from .spec import ALIGNMENT, TensorSpec
 from .target import Target, device_target
 
 Planner = Callable[..., Sequence[Launch]]
@@ -28,8 +28,22 @@ _traced: list[Callable[..., Any]] = [autograd.recorder]
 OPS: dict[str, "JitOp"] = {}  # By qualified name.
 
 
+def _as_tuple(results: Any) -> Sequence[torch.Tensor]:
+    return (results,) if isinstance(results, torch.Tensor) else results or ()
+
+
+def _layout(x: torch.Tensor) -> tuple[Any, ...]:
+    """Strides of extents of 1 are moot, and compilers choose their own."""
+    strides = [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
+    return x.shape, strides, x.dtype, x.device, x.data_ptr() % ALIGNMENT
+
+
 class JitOp:
-    """An op whose kernels compile on its first real call. Made by `jit_op`."""
+    """An op whose kernels compile on its first real call. Made by `jit_op`.
+
+    `into(out, *args)` is for compiled graphs. It takes every argument by position, skips the dispatcher and
+    autograd, and writes the result, or a tuple of them, into memory that overlaps no argument.
+    """
 
     def __init__(
         self,
@@ -54,8 +68,14 @@ class JitOp:
         self._may_alias, self._strided, self._rule_is_checked = may_alias, strided, False
         self._autocasts: list[int] = []
         self._cache = dispatch.PlanCache()
-        self._call, entry = dispatch.generate(
-            self.signature, self._cache, depends_on, miss=self._miss, record=self._record, redispatch=self._pass_on
+        self._call, entry, self.into = dispatch.generate(
+            self.signature,
+            self._cache,
+            depends_on,
+            look_up=self._look_up,
+            copy_into=self._copy_into,
+            record=self._record,
+            redispatch=self._pass_on,
         )
         _traced.append(output)
         self._node = autograd.recorder(name, autograd.missing_gradient(name), self._call, self._redispatch)
@@ -177,25 +197,41 @@ class JitOp:
                 cast[i] = args[i].to(dtype)
         return tuple(cast)
 
-    def _miss(self, key: tuple[Any, ...], args: Args) -> Any:
-        device, stream = key[1:3]
-        tensors = [args[i] for i in self.signature.tensors]
-        home = max([x.get_device() for x in tensors if x is not None])
-        if home != device:
-            with torch.cuda.device(home):
-                return self._call(*args)
-        if self._needs_copies(args):
+    def _look_up(self, brief: tuple[Any, ...], args: Args, addresses: list[Any], out: Any = None) -> Any:
+        """A call that has no shortcut. Its plan gets one on its second use."""
+        matched = [*[args[i] for i in self.signature.required], *_as_tuple(out)]
+        key = dispatch.full_key(brief, matched)
+        if run := self._cache.plans.get(key):
+            self._cache.shorten(brief, matched, run)
+        elif run := self._bind(args, out, *brief[1:3]):
+            self._cache.keep(key, run)
+        elif out is not None:
+            return self._copy_into(out, args)
+        elif self._needs_copies(args):
             return self._on_copies(self._call, args)
-        result, target = self._allocate_real(args), device_target(device)
+        else:
+            with torch.cuda.device(self.signature.check_devices(args)):
+                return self._call(*args)
+        return run(addresses, args if self.signature.mutated else out)
+
+    def _bind(self, args: Args, out: Any, device: int, stream: int) -> Callable[..., Any] | None:
+        """The bound plan, unless the call needs another device or copies."""
+        if args[self.signature.required[0]].get_device() != device or self._needs_copies(args):
+            return None
+        result = self._allocate_real(args)
+        if out is not None and list(map(_layout, _as_tuple(out))) != list(map(_layout, _as_tuple(result))):
+            return None
+        target = device_target(device)
         plan = self.plan(args, result, target)
-        del result  # Or the call would hold its memory twice.
         run: Callable[..., Any] = (via_triton.bind if target.gfx else bind)(plan, device, stream)
-        addresses = [0 if x is None else x.data_ptr() for x in tensors] + [args[i] for i in self.signature.scalars]
         binaries.counts.plans += 1
         if self.signature.mutated:
             run = aliasing.guard(run, self._call, self.signature, plan.inputs, self._may_alias)
-        self._cache.keep(key, run)
-        return run(addresses, args) if self.signature.mutated else run(addresses)
+        return run
+
+    def _copy_into(self, out: Any, args: Args) -> None:
+        for target, result in zip(_as_tuple(out), _as_tuple(self.signature.call(self.op, args)), strict=True):
+            target.copy_(result)
 
     @_torch.hidden_from_dynamo
     def _on_cpu(self, *args: Any, **kwargs: Any) -> Any:

@@ -101,10 +101,10 @@ def _prepare(launch: Launch, places: Places, device: int, stream: int, patches: 
     )
 
 
-def bind(plan: Plan, device: int, stream: int) -> Callable[[list[Any]], Any]:
+def bind(plan: Plan, device: int, stream: int) -> Callable[..., Any]:
     """Return a function from the inputs' addresses, followed by the run-time scalars, to the outputs.
 
-    Only the calling thread may use it.
+    Its second argument may be the outputs to fill. Only the calling thread may use it.
     """
     driver.activate(device)
     places, patches = Places(plan), list[Any]() if plan.has_scalars else None
@@ -113,28 +113,28 @@ def bind(plan: Plan, device: int, stream: int) -> Callable[[list[Any]], Any]:
     return run if patches is None else _with_scalars(run, patches, len(plan.inputs))
 
 
-def _with_scalars(run: Callable[[list[int]], Any], patches: list[Any], count: int) -> Callable[[list[Any]], Any]:
-    def patched(values: list[Any]) -> Any:
+def _with_scalars(run: Callable[..., Any], patches: list[Any], count: int) -> Callable[..., Any]:
+    def patched(values: list[Any], out: Any = None) -> Any:
         for pack_into, words, offset, scalar, slot in patches:
             try:
                 pack_into(words, offset, values[count + scalar.index])
             except (struct.error, OverflowError):
                 parameters.check_numbers(f"as {scalar.name}, the kernel", [slot], [values[count + scalar.index]])
                 raise
-        return run(values[:count])
+        return run(values[:count], out)
 
     return patched
 
 
-def _launches(plan: Plan, places: Places, steps: list[Any], device: int, stream: int) -> Callable[[list[int]], Any]:
+def _launches(plan: Plan, places: Places, steps: list[Any], device: int, stream: int) -> Callable[..., Any]:
     layouts = [(spec.shape, spec.strides, spec.dtype) for spec in plan.outputs]
     if len(steps) == len(layouts) == 1 and not (places.scratch_bytes or places.has_counters or steps[0][2]):
         return _one_launch(*layouts[0], *steps[0])
     scratch_layout = ((places.scratch_bytes,), (1,), torch.uint8) if places.scratch_bytes else None
     find_counters = counters.finder(device, stream) if places.has_counters else None
 
-    def run(addresses: list[int]) -> Any:
-        outputs = [empty_cuda(*layout) for layout in layouts]
+    def run(addresses: list[int], out: Any = None) -> Any:
+        outputs = [empty_cuda(*layout) for layout in layouts] if out is None else [out] if len(layouts) == 1 else out
         addresses += [output.data_ptr() for output in outputs]
         if scratch_layout:
             scratch = empty_cuda(*scratch_layout)
@@ -152,14 +152,13 @@ def _launches(plan: Plan, places: Places, steps: list[Any], device: int, stream:
     return run
 
 
-def _one_launch(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, *step: Any
-) -> Callable[[list[int]], Any]:
+def _one_launch(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, *step: Any) -> Callable[..., Any]:
     """`bind`'s function for the most common plan, where every tenth of a microsecond shows."""
     words, pointers, _, config, function, header = step
 
-    def run(addresses: list[int]) -> Any:
-        output = empty_cuda(shape, strides, dtype)
+    def run(addresses: list[int], output: Any = None) -> Any:
+        if output is None:
+            output = empty_cuda(shape, strides, dtype)
         addresses.append(output.data_ptr())
         for word, slot, offset in pointers:
             words[word] = addresses[slot] + offset

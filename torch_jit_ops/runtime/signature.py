@@ -34,12 +34,14 @@ class Signature:
         self.lists = {name for name, kind in kinds.items() if _is_list(kind)}
         self.floats = {name for name, kind in kinds.items() if kind is float}
         self.mutated = tuple(self.names.index(name) for name in mutates)
-        if all(self.names[i] in self.optional for i in self.tensors):
+        self.required = tuple(i for i in self.tensors if self.names[i] not in self.optional)
+        if not self.required:
             raise TypeError(f"{rule.__name__} needs a Tensor that is not optional, to say where the op runs")
         returned = declared.return_annotation
         results = get_args(returned) if get_origin(returned) is tuple else None
         if returned not in (None, torch.Tensor) and not (results and len(results) > 1 and {*results} == {torch.Tensor}):
             raise TypeError(f"{rule.__name__} returns {returned}; expected None, a Tensor or a tuple of several")
+        self.results = len(results) if results else int(returned is not None)
         fixed = (self.names if static else ()) if isinstance(static, bool) else static
         if isinstance(fixed, str) or not set(fixed) <= set(self.names):
             raise ValueError(f"static is {static!r}; expected True or a list of names among {self.names}")

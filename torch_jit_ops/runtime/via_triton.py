@@ -56,13 +56,15 @@ def _prepare(launch: Launch, places: Places, device: int, stream: int) -> Callab
     return step
 
 
-def bind(plan: Plan, device: int, stream: int) -> Callable[[list[Any]], Any]:
+def bind(plan: Plan, device: int, stream: int) -> Callable[..., Any]:
     """As `plan.bind`."""
     places, count = Places(plan), len(plan.inputs)
     steps = [_prepare(launch, places, device, stream) for launch in plan.launches if 0 not in launch.grid]
 
-    def run(values: list[Any]) -> Any:
-        outputs = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=device) for x in plan.outputs]
+    def run(values: list[Any], out: Any = None) -> Any:
+        outputs = [out] if isinstance(out, torch.Tensor) else out
+        if out is None:
+            outputs = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=device) for x in plan.outputs]
         scratch = torch.empty(places.scratch_bytes, dtype=torch.uint8, device=device)
         counters = torch.zeros(Counters.SIZE * places.has_counters, dtype=torch.int32, device=device)
         addresses = values[:count] + [x.data_ptr() for x in (*outputs, scratch, counters)]
