@@ -130,7 +130,7 @@ def _up_branches(weight: Factor, bias: TensorSpec | None, activation: str, inter
         return tuple(Branch(weight.every_other(i), bias and bias.every_other(-1, i).unsqueeze(1)) for i in (0, 1))
     if len(weight.values.shape) == 3:
         return branches_of([weight], bias and bias.unsqueeze(1), None, activation in GATED)
-    values, scale, _ = weight
+    values, scale = weight[:2]
     scale = scale and scale.expand((scale.shape[0], 2, *scale.shape[2:]))
     return tuple(
         Branch(Factor(values.select(1, i), scale and scale.select(1, i)), bias and bias.narrow(1, i, 1)) for i in (0, 1)

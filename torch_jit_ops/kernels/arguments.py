@@ -26,11 +26,10 @@ class Matrix(NamedTuple):
 
 
 class Tiled(NamedTuple):
-    """A batch of matrices moved by TMA. `batch_strides` count along the map's first dimension."""
+    """A batch of matrices stored by TMA. `batch_strides` count along the map's first dimension."""
 
     map: Any
     batch_strides: Any
-    transposed: Any  # The map's last dimension runs along the rows.
     windowed: Any  # The map is a sliding window of rows, so that a copy can stop anywhere: see `coordinates`.
 
 
@@ -43,8 +42,6 @@ class Scale(NamedTuple):
 
 class Operand(NamedTuple):
     matrix: Matrix | None
-    tiled: Tiled | None
-    edge: Any  # The map for the last tile of `a`, cut to the eighths of it that hold rows, or None.
     sources: Any  # For each row of the result, the row of this matrix to read; or None for the same.
     step_scale: Scale | None  # Varies along K, so the main loop applies it.
     final_scale: Scale | None  # Does not, so the epilogue does.
@@ -59,13 +56,12 @@ class Output(NamedTuple):
 
 
 class Part(NamedTuple):
-    """`width` columns of a tile, from `offset` on. A gated tile has two parts at offset 0: gate and up."""
+    """A weight and what goes with it. A gated product has two: gate and up."""
 
     b: Operand
     bias: Matrix | None
     saved: Output  # Receives the pre-activation, if the product `saves` it.
-    offset: Any
-    width: Any
+    width: Any  # Its columns of a tile.
 
 
 @dataclass(frozen=True)
@@ -128,13 +124,6 @@ class Form(NamedTuple):
     scale_is_given: Any
 
 
-class Handover(NamedTuple):
-    """How a block that shares its SM keeps memory busy between two launches."""
-
-    prefetch: Any  # Bytes of each row of b to ask for while the previous kernel ends.
-    lead: Any  # The next kernel may start this many steps before the last load.
-
-
 class Work(NamedTuple):
     """One block's turn: the tile at (`row`, `col`) of a batch entry, over steps `first` to `last` of K."""
 
@@ -165,16 +154,3 @@ class Table(NamedTuple):
 
     data: Any
     tile_m: Any
-
-
-@dataclass(frozen=True, eq=False)
-class HopperShape:
-    """The compile-time shape of a Hopper block, beyond its tile. Each is made once, so identity compares them."""
-
-    roles: int  # Math roles.
-    swap: bool
-    chunk: int  # Columns that the epilogue handles at once.
-    stages: int
-    weight_bytes: int  # What TMA brings of b for each stage.
-    copies_scales: bool
-    staging: int  # Buffers of one chunk for each role's stores.

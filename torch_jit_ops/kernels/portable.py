@@ -7,6 +7,7 @@ from . import overlap
 from .arguments import Operand, Product, Schedule, Work
 from .epilogue import finish, load_bias, load_residual, load_scale, preactivation, quantize_result, store
 from .fp8 import quantize_rows
+from .planes import is_lost, product_of_planes, settle
 from .schedule import cells, locate, scale_cells, source_rows, work_count
 from .split import merge
 
@@ -34,10 +35,18 @@ def _step_scale(operand: Operand, work: Work, rows: tl.tensor, extent: tl.tensor
 
 @triton.jit
 def _accumulate(
-    total: tl.tensor, x: tl.tensor, y: tl.tensor, x_scale: tl.tensor, y_scale: tl.tensor, PRECISION: tl.constexpr
+    total: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    x_scale: tl.tensor,
+    y_scale: tl.tensor,
+    SWAP: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> tl.tensor:
     if x.dtype.is_fp8():  # Tensor cores add FP8 products imprecisely, so each step starts from zero.
         return total + tl.dot(x, y.T) * (x_scale[:, None] * y_scale[None, :])
+    elif PRECISION == "planes":
+        return total + product_of_planes(x, y, SWAP)
     else:
         return tl.dot(x, y.T, total, input_precision=PRECISION, out_dtype=total.dtype)
 
@@ -50,7 +59,9 @@ def _totals(product: Product, schedule: Schedule, work: Work, SWAP: tl.constexpr
     zeros = tl.zeros((schedule.tile_m, schedule.tile_n), SUM)
     totals = [zeros.T if SWAP else zeros for _ in product.parts]
     sources = source_rows(product.a, work, rows)
-    for step in range(work.first, work.last):
+    last = max(work.last, work.first + 1)  # An empty K takes a step of zeros:
+    tl.assume(work.first < last)  # with a path around the loop, ptxas serialises the products.
+    for step in range(work.first, last):
         a = _load(product.a, schedule, work, sources, rows < work.row_end, step)
         if product.a.quantize:
             a, a_scale = quantize_rows(a)
@@ -61,11 +72,18 @@ def _totals(product: Product, schedule: Schedule, work: Work, SWAP: tl.constexpr
             b = _load(product.parts[i].b, schedule, work, cols, cols < schedule.n, step)
             b_scale = _step_scale(product.parts[i].b, work, cols, schedule.n, step)
             if SWAP:
-                sums += (_accumulate(totals[i], b, a, b_scale, a_scale, PRECISION),)
+                sums += (_accumulate(totals[i], b, a, b_scale, a_scale, SWAP, PRECISION),)
             else:
-                sums += (_accumulate(totals[i], a, b, a_scale, b_scale, PRECISION),)
+                sums += (_accumulate(totals[i], a, b, a_scale, b_scale, SWAP, PRECISION),)
         totals = sums
-    return [total.T if SWAP else total for total in totals]
+    totals = [total.T if SWAP else total for total in totals]
+    if PRECISION == "planes":
+        sums = ()
+        for i in tl.static_range(len(totals)):
+            any_lost = tl.max(is_lost(totals[i], schedule, work, rows, cols).to(tl.int32)) > 0
+            sums += (settle(totals[i], any_lost, product.a, product.parts[i].b, schedule, work, rows, cols),)
+        totals = sums
+    return totals
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import torch
 
 from ..runtime import Launch, get_options
 from ..runtime._torch import fp32_matmul_precision
-from . import choice
+from . import choice, planes
 from .launches import launches_for
 from .problem import Factor, Problem, simplify
 from .quantize import quantized, require_fp8
@@ -26,4 +26,7 @@ def plan_product(problem: Problem) -> list[Launch]:
         problem = problem._replace(a=quantized(problem.a.values, 1, launches))
     sms = min(out.target.sms, options.max_sms or out.target.sms)
     precision = "tf32" if problem.a.values.dtype == torch.float32 and fp32_matmul_precision() == "tf32" else "ieee"
-    return launches + launches_for(problem, choice.choose(problem, sms, options), sms, precision)
+    in_planes = problem.a.values.dtype == torch.float32 and precision == "ieee" and choice.is_hopper(problem, options)
+    for piece in planes.with_planes(problem, launches) if in_planes and planes.suits(problem, options) else [problem]:
+        launches += launches_for(piece, choice.choose(piece, sms, options, precision), sms, precision)
+    return launches

@@ -7,14 +7,12 @@ import torch
 import triton.language as tl
 
 from ..kernels.arguments import Operand, Output, Part, Product, Scale, Schedule, Split, Tiled
-from ..kernels.groups import BAND
 from ..runtime import Constant, Counters, Int, Packed, TensorMap, TensorSpec
 from ..runtime.spec import ALIGNMENT
 from . import layouts
-from .problem import BLOCK, Branch, Factor, Problem
+from .problem import Branch, Factor, Problem
 from .tiles import Choice, Tile
 
-_BAND = Int(BAND.value)
 _NOT_SAVED = Output(None, None, None, None)
 _RESULTS = {getattr(torch, name): Constant(getattr(tl, name)) for name in ("bfloat16", "float16", "float32", "float64")}
 
@@ -28,9 +26,8 @@ class Block(NamedTuple):
 
 
 def step_depth(problem: Problem, tile: Tile) -> int:
-    """Elements of K in a step. An FP8 step is one scale block."""
-    size = problem.branches[0].b.values.dtype.itemsize
-    return BLOCK if size == 1 else tile.depth // size
+    """Elements of K in a step."""
+    return tile.depth // problem.branches[0].b.loaded.dtype.itemsize
 
 
 def _is_cut_by_tma(operand: TensorSpec) -> bool:
@@ -40,7 +37,7 @@ def _is_cut_by_tma(operand: TensorSpec) -> bool:
 
 def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule, int]:
     """The schedule, and the most pieces of work that it has. `pointers` says that operands are read through them."""
-    (tile, ways), groups = choice, problem.groups
+    tile, ways, groups = choice.tile, choice.ways, problem.groups
     m, n, k = problem.extents
     a, b, batch = problem.a.values, problem.branches[0].b.values, problem.out.shape[:-2]
     cols = tile.cols // len(problem.branches)
@@ -64,22 +61,16 @@ def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule
     a_turned = pointers and layouts.is_transposed(a)
     sizes = Int(m, vector if a_turned else 1), Int(n, 8), Int(k, 1 if a_turned and layouts.is_transposed(b) else vector)
     shape = Constant(tile.rows), Constant(cols), Constant(step_depth(problem, tile))
-    return Schedule(*sizes, tuple(map(Int, batch)), _BAND, split, row_tiles, k_bounds, anywhere, *shape), count
+    return Schedule(
+        *sizes, tuple(map(Int, batch)), Int(choice.band), split, row_tiles, k_bounds, anywhere, *shape
+    ), count
 
 
-def operand(
-    factor: Factor,
-    pointers: bool,
-    tiled: Tiled | None = None,
-    edge: TensorMap | None = None,
-    quantize: bool = False,
-    sources: TensorSpec | None = None,
-) -> Operand:
+def operand(factor: Factor, pointers: bool, quantize: bool = False, sources: TensorSpec | None = None) -> Operand:
+    pointers = pointers or factor.planes is not None
     scale = factor.scale and Scale(layouts.any_strides(factor.scale), Constant(factor.block))
     step, final = (scale, None) if scale and factor.stepped else (None, scale)
-    return Operand(
-        layouts.matrix(factor.values) if pointers else None, tiled, edge, sources, step, final, Constant(quantize)
-    )
+    return Operand(layouts.matrix(factor.values) if pointers else None, sources, step, final, Constant(quantize))
 
 
 def _output(
@@ -88,12 +79,13 @@ def _output(
     rest = scale and layouts.any_strides(scale), _RESULTS[dtype if scale and dtype else spec.dtype]
     if block is None:
         return Output(layouts.matrix(spec), None, *rest)
-    return Output(None, (layouts.windowed if block.windowed else layouts.tiled)(spec, block.rows, block.cols), *rest)
+    seen, ones, steps = layouts.mapped(spec, block.windowed)
+    return Output(None, Tiled(TensorMap(seen, (*ones, block.rows, block.cols)), steps, Constant(block.windowed)), *rest)
 
 
-def part(branch: Branch, b: Operand, offset: int, width: int, block: Block | None = None) -> Part:
+def part(branch: Branch, b: Operand, width: int, block: Block | None = None) -> Part:
     saved = _output(branch.saved, block) if branch.saved else _NOT_SAVED
-    return Part(b, branch.bias and layouts.matrix(branch.bias), saved, Constant(offset), Constant(width))
+    return Part(b, branch.bias and layouts.matrix(branch.bias), saved, Constant(width))
 
 
 def product(problem: Problem, a: Operand, parts: tuple[Part, ...] | Packed, block: Block | None = None) -> Product:

@@ -36,11 +36,17 @@ def estimate(tile: Tile, ways: int, m: int, n: int, depth: int, batch: int, size
     return float(launch + (serial**BLEND + from_l2**BLEND + from_dram**BLEND) ** (1 / BLEND) + merge)
 
 
-def runs_on_hopper(problem: Problem, options: Options) -> bool:
+def is_hopper(problem: Problem, options: Options) -> bool:
+    return problem.out.target.arch == 90 and not options.portable
+
+
+def runs_on_hopper(problem: Problem, options: Options, precision: str) -> bool:
     """Whether the Gluon kernel applies. Small operands that TMA cannot read are not worth a copy."""
     k = problem.extents[2]
-    a, b = problem.a.values, problem.branches[0].b.values
-    if a.target.arch != 90 or options.portable or a.dtype.itemsize > 2 or k == 0:
+    a, b = problem.a.loaded, problem.branches[0].b.loaded
+    if not is_hopper(problem, options) or k == 0:
+        return False
+    if a.dtype.itemsize > 2 and (precision != "tf32" or problem.groups):
         return False
     return options.batch_invariant or problem.out.numel() * k > 2**24 or all(map(layouts.tma_reads, (a, b)))
 
@@ -60,15 +66,18 @@ class Kind(NamedTuple):
     scales_each_col: bool  # In every step, which takes the registers of the widest tiles.
     quantizes_result: bool  # In blocks of 128 columns.
     rows: int  # The power of two that holds the problem's rows, or 128.
+    planes: bool = False
 
 
 @functools.cache
 def candidates(kind: Kind) -> tuple[Tile, ...]:
     """The tiles worth estimating."""
-    hopper, size, quantizes, gated, scales_each_col, quantizes_result, rows = kind
+    hopper, size, quantizes, gated, scales_each_col, quantizes_result, rows, planes = kind
     table: tuple[Tile, ...] = tiles.PORTABLE[size]
     if hopper:
         table = tiles.HOPPER_QUANTIZING if quantizes else tiles.HOPPER_8 if size == 1 else tiles.HOPPER_16
+    if size == 2 and planes:
+        table = tuple(t for t in table if t.depth == 128 and not t.swap)
     if gated:  # Each half has to be a block that the tensor cores take.
         table = tuple(t for t in table if t.cols.bit_count() == 1 and t.cols >= (128 if t.swap else 32))
     if quantizes_result:
@@ -97,11 +106,11 @@ def _cheapest(kind: Kind, m: int, n: int, depth: int, batch: int, sms: int, may_
     return Choice(*best)
 
 
-def choose(problem: Problem, sms: int, options: Options) -> Choice:
+def choose(problem: Problem, sms: int, options: Options, precision: str = "ieee") -> Choice:
     m, n, k = problem.extents
-    size, branches = problem.branches[0].b.values.dtype.itemsize, len(problem.branches)
+    size, branches = problem.branches[0].b.loaded.dtype.itemsize, len(problem.branches)
     scales_each_col = size == 1 and any([b.stepped and b.block < BLOCK for b, _, _ in problem.branches])
-    hopper = runs_on_hopper(problem, options)
+    hopper = runs_on_hopper(problem, options, precision)
     groups, batch, most_rows = problem.groups, math.prod(problem.out.shape[:-2]), m
     if groups and groups.along_k:
         k = math.ceil(groups.expected)
@@ -111,9 +120,20 @@ def choose(problem: Problem, sms: int, options: Options) -> Choice:
     rows = min(1 << (most_rows - 1).bit_length(), 128)
     if hopper and size == 2 and layouts.is_transposed(problem.a.values) and not problem.has_row_groups:
         rows = max(rows, 64)  # Shorter tiles would need a copy.
-    kind = Kind(hopper, size, problem.quantizes, branches == 2, scales_each_col, problem.out_scale is not None, rows)
+    if problem.a.planes:
+        rows, k = max(rows, 64), 6 * k
+    kind = Kind(
+        hopper,
+        size,
+        problem.quantizes,
+        branches == 2,
+        scales_each_col,
+        problem.out_scale is not None,
+        rows,
+        bool(problem.a.planes),
+    )
     m += -m % max(rows // 4, 1)  # Neighbouring sizes share an answer.
     chosen = _cheapest(kind, m, n * branches, k * size, batch, sms, not (options.batch_invariant or groups))
     if (notes := trail.get()) is not None:
-        notes.append((chosen, estimate(*chosen, m, n * branches, k * size, batch, size, sms)))
+        notes.append((chosen, estimate(*chosen[:2], m, n * branches, k * size, batch, size, sms)))
     return chosen

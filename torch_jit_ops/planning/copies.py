@@ -12,7 +12,7 @@ from . import layouts
 _ROW_BYTES = 128  # Rows that start on a cache line load faster than merely aligned ones.
 
 
-def _without_repeats(spec: TensorSpec) -> TensorSpec:
+def without_repeats(spec: TensorSpec) -> TensorSpec:
     batch = [size if stride else 1 for size, stride in zip(spec.shape[:-2], spec.strides[:-2], strict=True)]
     return spec.as_strided((*batch, *spec.shape[-2:]), spec.strides)
 
@@ -49,7 +49,7 @@ def padded_rows(like: TensorSpec, dtype: torch.dtype) -> TensorSpec:
 
 def aligned_copy(spec: TensorSpec, launches: list[Launch], dtype: torch.dtype | None = None) -> TensorSpec:
     """Append a launch that copies `spec` into aligned rows, and return the copy."""
-    source = _without_repeats(spec)
+    source = without_repeats(spec)
     copy = padded_rows(source, dtype or spec.dtype)
     launches.append(_copy(source, copy))
     return copy.expand(spec.shape)

@@ -1,102 +1,82 @@
-"""The launch of the Hopper kernel: how a tile divides into parts, chunks and stages."""
+"""The launch of the Hopper kernel."""
 
 import functools
 
-from ..kernels.arguments import Handover, HopperShape, Operand, Tiled
 from ..kernels.hopper.kernel import hopper_gemm
-from ..runtime import Int, Launch, Packed, TensorMap
+from ..kernels.hopper.shape import Feed, Lane, Shape
+from ..runtime import Int, Launch, Packed, TensorMap, TensorSpec
 from . import arguments, layouts
-from .problem import BLOCK, Branch, Problem
+from .hopper_shape import Source, ring_bytes, shape_of
+from .problem import Branch, Factor, Problem
 from .tiles import Choice, HopperTile
 
-_SHARED_BYTES = 227 * 1024
-_HALF_SHARED_BYTES = 113 * 1024  # The driver keeps 1 KiB for each of the two blocks.
-_RESERVED_BYTES = 512  # For barriers and alignment.
-_MAX_STAGES = 16
+
+def _source(factor: Factor) -> Source:
+    loaded = factor.loaded
+    return Source(loaded.dtype, layouts.is_transposed(loaded), factor.stepped and factor.block, bool(factor.planes))
 
 
-@functools.cache
-def _widths(cols: int, gated: bool, fp8: bool) -> tuple[int, ...]:
-    """A branch's parts. Gluon's blocks are powers of two, and an FP8 part needs its registers twice."""
-    cols //= 1 + gated
-    return (128, 128) if fp8 and cols == 256 else tuple(bit for bit in (256, 128, 64, 32, 16) if cols & bit)
-
-
-@functools.cache
-def _shape(
-    tile: HopperTile, widths: tuple[int, ...], size: int, out_size: int, scales: int, quantizes: bool, shares_sm: bool
-) -> HopperShape:
-    """`scales` is 0 where the main loop copies none, 2 where b has one for each row, and 1 otherwise."""
-    chunk, staging = (widths[0], 0) if tile.swap else (min(128 // max(out_size, 2), *widths), 2)
-    if widths == (128,) == (tile.cols,) and tile.roles == 2 and out_size == 2:  # Measured: up to 10% faster.
-        chunk, staging = 128, 1
-    depth = 128 if size == 1 else tile.depth
-    stage = depth * (tile.rows * (3 if quantizes else 1) + tile.cols)
-    stage += 4 * (tile.rows + (tile.cols if scales == 2 else tile.cols // chunk)) * (size == 1)
-    room = (_HALF_SHARED_BYTES if shares_sm else _SHARED_BYTES) - _RESERVED_BYTES
-    stages = min((room - staging * tile.rows * chunk * out_size) // stage, _MAX_STAGES)
-    return HopperShape(tile.roles, tile.swap, chunk, stages, depth * tile.cols, scales > 0, staging)
-
-
-def _a(problem: Problem, tile: HopperTile, depth: int, windowed: bool) -> Operand:
-    tiled, edge = (layouts.windowed if windowed else layouts.tiled)(problem.a.values, tile.rows, depth), None
-    if not (tiled.transposed.value or problem.has_row_groups):
-        m = problem.out.shape[-2]
-        whole, rest = divmod(m + -m % (tile.rows // 8), tile.rows)
-        edge = TensorMap(tiled.map.tensor, tiled.map.block, rest)
-        if not whole:
-            tiled = Tiled(TensorMap(edge.tensor, edge.block, 0), *tiled[1:])
-    return arguments.operand(problem.a, problem.sources is not None, tiled, edge, problem.quantizes, problem.sources)
-
-
-@functools.cache
-def _handover(split: bool, fp8: bool, cols: int) -> Packed:
-    """A split tile ends with a merge, during which the next kernel has time to start and to prefetch."""
-    prefetch, lead = (48 * 1024, 0) if split else (96 * 1024 * fp8, 8)
-    return Packed(Handover(Int(prefetch // cols), Int(lead)))
+def _map(view: layouts.Mapped, lane: Lane, height: int | None = None) -> TensorMap:
+    """With `height`, a box has only so many runs."""
+    height = lane.box_bytes // lane.run if height is None else height
+    block = (*view.ones, height, lane.run // lane.size) if height else ()
+    return TensorMap(view.seen, block, lane.run if lane.run <= 128 else 0, lane.element == "tf32")
 
 
 @functools.lru_cache(maxsize=256)  # A weight comes again with each new batch size.
-def _parts(
-    branches: tuple[Branch, ...],
-    widths: tuple[int, ...],
-    depth: int,
-    pointers: bool,
-    windowed: bool,
-    block: arguments.Block | None,
-) -> Packed:
-    parts = []
-    for branch in branches:
-        for i, width in enumerate(widths):
-            b = arguments.operand(
-                branch.b, pointers, (layouts.windowed if windowed else layouts.tiled)(branch.b.values, width, depth)
-            )
-            parts.append(arguments.part(branch, b, sum(widths[:i]), width, block))
-    return Packed(tuple(parts))
+def _weights(branches: tuple[Branch, ...], shape: Shape, block: arguments.Block | None) -> tuple[Packed, ...]:
+    """Their maps, their parts and their batch steps."""
+    views = [layouts.mapped(b.loaded, shape.a.windowed) for b, _, _ in branches]
+    parts = [arguments.part(x, arguments.operand(x.b, pointers=False), shape.b[0].rows, block) for x in branches]
+    return Packed(tuple(map(_map, views, shape.b))), Packed(tuple(parts)), Packed(tuple([x.steps for x in views]))
+
+
+def _store_block(problem: Problem, shape: Shape) -> arguments.Block | None:
+    """What TMA stores at once, if it can."""
+    written: list[TensorSpec] = [problem.out, *[saved for _, _, saved in problem.branches if saved]]
+    cut = problem.has_row_groups
+    if not (shape.staging and all(map(layouts.tma_writes, written))) or (
+        cut and not all(map(layouts.has_windows, written))
+    ):
+        return None
+    return arguments.Block(shape.chunk, 64, cut) if shape.swap else arguments.Block(64, shape.chunk, cut)
 
 
 def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Launch:
-    out, branches, depth = problem.out, problem.branches, arguments.step_depth(problem, tile)
-    size, quantizes = branches[0].b.values.dtype.itemsize, problem.quantizes
-    widths = _widths(tile.cols, len(branches) == 2, size == 1)
-    scales = size == 1 and max([problem.a.stepped, *[b.stepped * (1 + (b.block < BLOCK)) for b, _, _ in branches]])
     schedule, count = arguments.schedule(problem, choice, pointers=False)
     # With more work than SMs, some would get two blocks of this launch, and others none.
     shares_sm = tile.shares_sm and count <= sms and not problem.groups
-    shape = _shape(tile, widths, size, out.dtype.itemsize, scales, quantizes, shares_sm)
-    written = [out, *[saved for _, _, saved in branches if saved]]
-    by_tma = shape.staging and all(map(layouts.tma_writes, written))
-    if cut := problem.has_row_groups:
-        by_tma = by_tma and all(map(layouts.has_windows, written))
-    block = arguments.Block(tile.rows // shape.roles, shape.chunk, cut) if by_tma else None
-    prefetches = shares_sm and not any([layouts.is_transposed(b.values) for b, _, _ in branches])
-
     windowed = schedule.k_bounds is not None and schedule.starts_anywhere.value
-    product = arguments.product(
-        problem, _a(problem, tile, depth, windowed), _parts(branches, widths, depth, prefetches, windowed, block), block
+    weights = tuple([_source(b) for b, _, _ in problem.branches])
+    shape = shape_of(tile, _source(problem.a), weights, problem.out.dtype.itemsize, windowed, shares_sm)
+    block, lane, view = _store_block(problem, shape), shape.raw, layouts.mapped(problem.a.loaded, windowed)
+    b_maps, parts, b_steps = _weights(problem.branches, shape, block)
+
+    m = problem.out.shape[-2]
+    short = 0 if lane.transposed or problem.has_row_groups else m % tile.rows
+    maps = _map(view, lane, 0 if short == m or problem.sources else None), _map(view, lane, short), b_maps
+    cluster = 1 + choice.paired
+    prefetch, lead, streams = (48 if shares_sm else 32) * 1024, 4, int(m <= 256)
+    if choice.prefetch >= 0:
+        prefetch, lead, streams = choice.prefetch * 1024, choice.lead, choice.streams
+    feed = Feed(
+        view.steps,
+        b_steps,
+        Int(m - short if short else -1),
+        Int(short * lane.run * lane.boxes),
+        Int(cluster),
+        None if problem.groups else Int(prefetch // (tile.cols * tile.depth)),
+        Int(lead),
+        Int(streams),
     )
-    handover = _handover(choice.ways > 1, size == 1, tile.cols) if prefetches else None
-    registers = 80 if quantizes else 128 if shares_sm else 168  # On average over the warps.
+    a = arguments.operand(problem.a, problem.sources is not None, problem.quantizes, problem.sources)
     return Launch(
-        hopper_gemm, min(count, sms), (product, schedule, handover), maxnreg=registers, dependent=True, SHAPE=shape
+        hopper_gemm,
+        min(count + -count % cluster, sms - sms % cluster),
+        (maps, arguments.product(problem, a, parts, block), schedule, feed),
+        maxnreg=80 if problem.quantizes else 128 if shares_sm else 168,  # On average over the warps.
+        shared_memory=ring_bytes(shape),
+        cluster=2 if choice.paired else None,
+        dependent=True,
+        SHAPE=shape,
     )

@@ -10,9 +10,11 @@ from .tiles import Choice, HopperTile, PortableTile
 
 
 def _readable(factor: Factor, by_tma: bool, launches: list[Launch], along_k: bool = False) -> Factor:
-    values, scale, _ = factor
+    values, scale, _, planes = factor
+    if planes:
+        return factor
     transposed = layouts.is_transposed(values)
-    along_k = along_k or values.dtype.itemsize == 1  # Tensor cores read FP8 along K only.
+    along_k = along_k or values.dtype.itemsize == 1 or (by_tma and values.dtype.itemsize == 4)  # Only 16 bits turn.
     if (along_k and transposed) or (by_tma and not layouts.tma_reads(values)):
         values = aligned_copy(values.mT, launches).mT if transposed and not along_k else aligned_copy(values, launches)
     if scale is not None and scale.dtype != torch.float32:
@@ -25,7 +27,7 @@ def launches_for(problem: Problem, choice: Choice, sms: int, precision: str) -> 
     tile = choice.tile
     by_tma = isinstance(tile, HopperTile)
     # TMA starts a run of memory only at a multiple of 16 bytes, while a group starts at any row.
-    a = _readable(problem.a, by_tma, launches, by_tma and (tile.swap or problem.has_row_groups))
+    a = _readable(problem.a, by_tma, launches, by_tma and (tile.swap and tile.rows % 32 > 0 or problem.has_row_groups))
     weights = [_readable(branch.b, by_tma, launches) for branch in problem.branches]
     if launches:
         branches = tuple(branch._replace(b=b) for branch, b in zip(problem.branches, weights, strict=True))

@@ -4,12 +4,12 @@ import functools
 import math
 from typing import NamedTuple
 
-from ..kernels.arguments import WINDOW, Matrix, Tiled
-from ..runtime import Constant, Int, TensorMap, TensorSpec
+from ..kernels.arguments import WINDOW, Matrix
+from ..runtime import Constant, Int, TensorSpec
 from ..runtime.spec import ALIGNMENT, SMALL_TENSOR
 from .problem import MAX_EXTENT
 
-_ONE, _TRUE, _FALSE = Constant(1), Constant(True), Constant(False)
+_ONE = Constant(1)
 _MAX_STRIDE_BYTES = 2**40
 _WRAPPING_BYTES = 2**64 // WINDOW.value
 
@@ -46,14 +46,13 @@ class _TmaView(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     batch_steps: tuple[Int, ...]  # The batch strides, in units of the view's first dimension.
-    transposed: Constant
 
 
 @functools.lru_cache(maxsize=256)  # A plan asks about each tensor several times, and about a weight again and again.
 def _tma_view(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> _TmaView | None:
     """A layout as TMA sees it: with one batch dimension, whose stride divides all of the real ones."""
     rows, cols, row, col = shape[-2], shape[-1], strides[-2], strides[-1]
-    if transposed := _is_transposed(shape, strides):
+    if _is_transposed(shape, strides):
         rows, cols, row, col = cols, rows, col, row
     vector, limit = ALIGNMENT // size, _MAX_STRIDE_BYTES // size
     if rows == 1:
@@ -62,12 +61,12 @@ def _tma_view(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> _T
         return None
     unit = math.gcd(*strides[:-2])
     if not unit:
-        return _TmaView((rows, cols), (row, 1), (), Constant(transposed))
+        return _TmaView((rows, cols), (row, 1), ())
     steps = [stride // unit for stride in strides[:-2]]
     entries = 1 + sum((extent - 1) * step for extent, step in zip(shape[:-2], steps, strict=True))
     if unit % vector or unit >= limit or entries > MAX_EXTENT:
         return None
-    return _TmaView((entries, rows, cols), (unit, row, 1), tuple(map(Int, steps)), Constant(transposed))
+    return _TmaView((entries, rows, cols), (unit, row, 1), tuple(map(Int, steps)))
 
 
 def tma_reads(spec: TensorSpec) -> bool:
@@ -79,31 +78,30 @@ def tma_writes(spec: TensorSpec) -> bool:
     return not is_transposed(spec) and spec.shape[-1] * spec.dtype.itemsize % ALIGNMENT == 0 and tma_reads(spec)
 
 
-def tiled(spec: TensorSpec, rows: int, cols: int) -> Tiled:
-    """`spec`, which TMA must be able to read, in blocks of [rows, cols]."""
-    view = _tma_view(spec.shape, spec.strides, spec.dtype.itemsize)
-    assert view is not None
-    shape, strides, steps, transposed = view
-    block = (cols, rows) if transposed.value else (rows, cols)
-    seen = TensorSpec(spec.memory, shape, strides, spec.dtype, spec.offset)
-    return Tiled(TensorMap(seen, (1, *block) if steps else block), steps, transposed, _FALSE)
-
-
 def has_windows(spec: TensorSpec) -> bool:
     """Whether `windowed` is safe. Where a map seems large, TMA touches the first 128 KiB for what is out of bounds."""
     return spec.span >= SMALL_TENSOR and max(spec.strides[-2:]) * spec.dtype.itemsize < _WRAPPING_BYTES
 
 
-def windowed(spec: TensorSpec, rows: int, cols: int) -> Tiled:
-    """Like `tiled`, but window i of the map holds the `WINDOW` rows of memory before row i.
+class Mapped(NamedTuple):
+    """A tensor as its map shows it, the leading sizes of a box, and its batch strides along the first dimension."""
+
+    seen: TensorSpec
+    ones: tuple[int, ...]
+    steps: tuple[Int, ...]
+
+
+def mapped(spec: TensorSpec, windowed: bool) -> Mapped:
+    """For a `spec` that TMA can read. Window i of a `windowed` map holds the `WINDOW` rows of memory before row i.
 
     The map has to start at the tensor, so an outer coordinate of `WINDOW` steps back by overflowing 64 bits.
     """
-    (seen, block, _), steps, transposed, _ = tiled(spec, rows, cols)
-    (*batch, height, width), (*batch_strides, stride, _) = seen.shape, seen.strides
-    back = _WRAPPING_BYTES // spec.dtype.itemsize - stride
-    shape, strides = (
-        (*batch, WINDOW.value + 1, height + 1, WINDOW.value, width),
-        (*batch_strides, back, stride, stride, 1),
-    )
-    return Tiled(TensorMap(seen.as_strided(shape, strides), (1, 1, *block)), steps, transposed, _TRUE)
+    view = _tma_view(spec.shape, spec.strides, spec.dtype.itemsize)
+    assert view is not None
+    shape, strides, steps = view
+    if windowed:
+        (*batch, height, width), (*batch_strides, stride, _) = shape, strides
+        back = _WRAPPING_BYTES // spec.dtype.itemsize - stride
+        shape = (*batch, WINDOW.value + 1, height + 1, WINDOW.value, width)
+        strides = (*batch_strides, back, stride, stride, 1)
+    return Mapped(TensorSpec(spec.memory, shape, strides, spec.dtype, spec.offset), (1,) * (len(shape) - 2), steps)

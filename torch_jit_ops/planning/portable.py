@@ -13,9 +13,7 @@ def launch(problem: Problem, choice: Choice, tile: PortableTile, precision: str)
     target, width = problem.out.target, tile.cols // len(problem.branches)
     schedule, count = arguments.schedule(problem, choice, pointers=True)
     a = arguments.operand(problem.a, pointers=True, quantize=problem.quantizes, sources=problem.sources)
-    parts = [
-        arguments.part(branch, arguments.operand(branch.b, pointers=True), 0, width) for branch in problem.branches
-    ]
+    parts = [arguments.part(branch, arguments.operand(branch.b, pointers=True), width) for branch in problem.branches]
     row_bytes = tile.rows * problem.a.values.dtype.itemsize + tile.cols * problem.branches[0].b.values.dtype.itemsize
     room = (target.shared_memory - _RESERVED_BYTES) // (arguments.step_depth(problem, tile) * row_bytes)
     dependent = target.arch >= 90

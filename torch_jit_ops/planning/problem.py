@@ -23,6 +23,12 @@ class Factor(NamedTuple):
     values: TensorSpec
     scale: TensorSpec | None = None
     shared_by: int = BLOCK  # The rows in a block, where a scale has blocks of rows.
+    planes: TensorSpec | None = None  # fp32 values as three bf16 terms, side by side along K.
+
+    @property
+    def loaded(self) -> TensorSpec:
+        """What the main loop reads."""
+        return self.planes or self.values
 
     @property
     def block(self) -> int:
@@ -105,10 +111,10 @@ class Problem(NamedTuple):
 
     def map(self, by_row: Callable[[TensorSpec], TensorSpec], by_col: Callable[[TensorSpec], TensorSpec]) -> "Problem":
         """Change every tensor: `by_row` those that have the result's rows, `by_col` the rest."""
-        (a, a_scale, _), residual = self.a, self.residual
+        (a, a_scale, *_), residual = self.a, self.residual
         branches = [
             Branch(Factor(by_col(b), scale and by_col(scale)), bias and by_col(bias), saved and by_row(saved))
-            for (b, scale, _), bias, saved in self.branches
+            for (b, scale, *_), bias, saved in self.branches
         ]
         a_factor = Factor(by_row(a), a_scale and by_row(a_scale))
         return Problem(by_row(self.out), a_factor, tuple(branches), residual and by_row(residual), self.activation)

@@ -33,9 +33,15 @@ class Tile:
 class HopperTile(Tile):
     shares_sm: bool = False  # Leaves room for the next kernel's block to start beside it.
 
+    knob: str = ""
+
+    @property
+    def swap(self) -> bool:
+        return self.rows not in (64, 128, 256)
+
     @property
     def roles(self) -> int:
-        return 2 if self.rows == 128 else 1
+        return 2 if self.rows > 32 and (self.cols if self.swap else self.rows) > 64 else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +55,11 @@ class Choice(NamedTuple):
 
     tile: Tile
     ways: int = 1
+    paired: bool = False
+    band: int = 16
+    prefetch: int = -1
+    lead: int = -1
+    streams: int = 0
 
 
 FEW_ROWS = (8, 16, 32)
@@ -86,10 +97,10 @@ HOPPER_8 = (
 )
 
 HOPPER_QUANTIZING = (
-    HopperTile(8, 64, Cost(0.201, 1.14, 1.23), shares_sm=True),
-    HopperTile(8, 128, Cost(0.295, 0.49, 0.97), shares_sm=True),
-    HopperTile(16, 64, Cost(0.311, 0.39, 1.19), shares_sm=True),
-    HopperTile(16, 128, Cost(0.371, 0.32, 1.18), shares_sm=True),
+    HopperTile(8, 64, Cost(0.201, 1.14, 1.23), 256, shares_sm=True),
+    HopperTile(8, 128, Cost(0.295, 0.49, 0.97), 256, shares_sm=True),
+    HopperTile(16, 64, Cost(0.311, 0.39, 1.19), 256, shares_sm=True),
+    HopperTile(16, 128, Cost(0.371, 0.32, 1.18), 256, shares_sm=True),
 )
 
 PORTABLE = {  # By the bytes in an element.

@@ -51,13 +51,14 @@ class Constant:
 class TensorMap(NamedTuple):
     """A TMA descriptor that moves `block`-shaped pieces of `tensor`, whose last stride is 1.
 
-    With `rows`, it moves only that many of a block's rows, and with 0 the kernel must not use it.
-    The binary does not depend on the number.
+    With a `swizzle`, in bytes, it is for a Triton kernel's inline PTX. The compiler then sees neither the block nor
+    the tensor, so any block goes with the same binary. A map with an empty block is left blank.
     """
 
     tensor: TensorSpec
     block: tuple[int, ...]
-    rows: int | None = None
+    swizzle: int | None = None
+    tf32: bool = False  # Loads round fp32 to TF32.
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Counters:
 Addressed = TensorSpec | TensorMap | Counters
 
 _NONE = ("constant", type(None), None)
+_OPAQUE_MAP = ("map", torch.uint8, (16,))
 _adapters: dict[type, Callable[[Any], Any]] = {}
 
 
@@ -115,8 +117,9 @@ class Packed:
                 types.append(argument.type)
             elif kind is TensorMap:
                 self.addressed.append(argument)
-                self.numbers += argument.tensor.shape + argument.tensor.strides
-                types.append(("map", argument.tensor.dtype, argument.block))
+                opaque = argument.swizzle is not None
+                self.numbers += (0, 0) if opaque else argument.tensor.shape + argument.tensor.strides
+                types.append(_OPAQUE_MAP if opaque else ("map", argument.tensor.dtype, argument.block))
             elif isinstance(argument, tuple):
                 types.append(self._add(argument))
             else:

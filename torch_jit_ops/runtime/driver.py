@@ -10,7 +10,8 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from . import binaries, parameters
-from .arguments import Type
+from .arguments import TensorMap, Type
+from .cuda_source import SWIZZLES
 from .launch import Attributes, Variant
 from .spec import SMALL_TENSOR
 from .store import Binary
@@ -87,9 +88,15 @@ def parameter_header(at: int, block: int, size: int) -> tuple[int, ...]:
     return cuda.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, block, cuda.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, at + 40, 0, size
 
 
+def dynamic_shared_memory(binary: Binary, attributes: Attributes) -> int:
+    """A Triton kernel finds what it was given beyond its own at the end, so that is aligned for any swizzle."""
+    size = binary.shared_memory + attributes.shared_memory
+    return size + -size % 1024 if attributes.shared_memory and binary.parameters is None else size
+
+
 def check_attributes(binary: Binary, target: Target, attributes: Attributes) -> None:
     """Raise if the target cannot start the kernel like this. Needs no GPU."""
-    needed = binary.static_shared_memory + binary.shared_memory + attributes.shared_memory
+    needed = binary.static_shared_memory + dynamic_shared_memory(binary, attributes)
     if needed > target.shared_memory:
         raise ValueError(
             f"{binary.name} needs {needed} bytes of shared memory; sm_{target.arch} has {target.shared_memory}"
@@ -110,7 +117,7 @@ def launch_config(function: Function, grid: tuple[int, ...], stream: int, attrib
     config = cuda.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid
     config.blockDimX, config.blockDimY, config.blockDimZ = threads or (binary.threads, 1, 1)
-    config.sharedMemBytes = binary.shared_memory + shared_memory
+    config.sharedMemBytes = dynamic_shared_memory(binary, attributes)
     config.hStream = stream
     if (dependent or cluster) and function.target.arch >= 90:
         chosen = [_dependent_launch()] if dependent else []
@@ -156,7 +163,8 @@ def _dependent_launch() -> Any:
     return attribute
 
 
-# TMA only moves bits here, so an element's size is all that its type has to say.
+_TF32 = cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+# Otherwise TMA only moves bits, so an element's size is all that its type has to say.
 _MAP_TYPES = {
     1: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -184,19 +192,26 @@ def _version() -> int:
 
 @functools.lru_cache(maxsize=256)  # A weight comes again with each new batch size.
 def encode_map(
-    shape: tuple[int, ...], strides: tuple[int, ...], size: int, box: tuple[int, ...], swizzle: int
+    shape: tuple[int, ...], strides: tuple[int, ...], size: int, box: tuple[int, ...], swizzle: int, tf32: bool = False
 ) -> bytes:
     """A tensor map for elements of `size` bytes. Its address is set before each launch."""
     extents = list(map(cuda.cuuint64_t, shape[::-1]))
     steps = [cuda.cuuint64_t(stride * size) for stride in strides[-2::-1] or (0,)]
     made = cuda.cuTensorMapEncodeTiled(
-        _MAP_TYPES[size], len(shape), _SOME_ADDRESS, extents, steps, *_map_options(box, swizzle)
+        _TF32 if tf32 else _MAP_TYPES[size], len(shape), _SOME_ADDRESS, extents, steps, *_map_options(box, swizzle)
     )
     encoded = check(made)
     words = _MapWords.from_address(encoded.getPtr())
     if _version() <= 13010 and (sum(map(operator.mul, shape, strides)) - sum(strides)) * size + 1 < SMALL_TENSOR:
         words[1] &= ~(1 << 21)  # These drivers set a bit that is wrong for small tensors; Triton clears it too.
     return bytes(words)
+
+
+def encode(value: TensorMap, compiled: tuple[list[int], int]) -> bytes:
+    """`compiled` is the box and the swizzle mode that the compiler chose."""
+    tensor, box, swizzle, tf32 = value
+    box, mode = (tuple(compiled[0]), compiled[1]) if swizzle is None else (box, SWIZZLES.index(swizzle))
+    return encode_map(tensor.shape, tensor.strides, tensor.dtype.itemsize, box, mode, tf32)
 
 
 @functools.cache

@@ -79,14 +79,9 @@ def _prepare(launch: Launch, places: Places, device: int, stream: int, patches: 
         if not isinstance(value, TensorMap):
             pointers.append(((start + offset) // 8, *places.of(value)))
             continue
-        (tensor, _, rows), (box, swizzle) = value, next(boxes)
-        if rows != 0:
-            moved = (*box[:-2], rows, box[-1]) if rows else tuple(box)
-            _MAP.pack_into(
-                words,
-                start + offset,
-                driver.encode_map(tensor.shape, tensor.strides, tensor.dtype.itemsize, moved, swizzle),
-            )
+        tensor, compiled = value.tensor, next(boxes)
+        if value.block:
+            _MAP.pack_into(words, start + offset, driver.encode(value, compiled))
             if driver.maps_start_with_their_address():
                 pointers.append(((start + offset) // 8, *places.of(tensor)))
             else:

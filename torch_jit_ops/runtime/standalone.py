@@ -50,7 +50,7 @@ class CompiledKernel:
         driver.check_attributes(self.binary, target, self.attributes)
         self.name, self.cubin = self.binary.name, self.binary.cubin
         self.threads = math.prod(self.attributes.threads or (self.binary.threads,))
-        self.dynamic_shared_memory = self.binary.shared_memory + self.attributes.shared_memory
+        self.dynamic_shared_memory = driver.dynamic_shared_memory(self.binary, self.attributes)
         self.shared_memory = self.binary.static_shared_memory + self.dynamic_shared_memory
 
     @property

@@ -94,10 +94,7 @@ def parameter_block(function: driver.Function, packed: Packed, tensors: list[tor
         if not isinstance(value, TensorMap):
             struct.pack_into("Q", memory, start + offset, tensor.data_ptr())
             continue
-        (box, swizzle), spec, at = next(boxes), value.tensor, header + start + offset
-        if value.rows != 0:
-            moved = (*box[:-2], value.rows, box[-1]) if value.rows else tuple(box)
-            encoded = driver.encode_map(spec.shape, spec.strides, spec.dtype.itemsize, moved, swizzle)
-            ctypes.memmove(at, encoded, driver.MAP_BYTES)
-            driver.check(cuda.cuTensorMapReplaceAddress(cuda.CUtensorMap(_ptr=at), tensor.data_ptr()))
+        at = header + start + offset
+        ctypes.memmove(at, driver.encode(value, next(boxes)), driver.MAP_BYTES)
+        driver.check(cuda.cuTensorMapReplaceAddress(cuda.CUtensorMap(_ptr=at), tensor.data_ptr()))
     return memory, header

@@ -5,9 +5,9 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
-__all__ = ["async_copy", "barrier", "copy_async", "gl", "gluon", "hopper", "mbarrier", "tma", "tma_load", "tma_store"]
+__all__ = ["barrier", "gl", "gluon", "hopper", "tma", "tma_store"]
 
 
 def _renamed(module: Any, new: str, old: str) -> Any:
@@ -15,6 +15,4 @@ def _renamed(module: Any, new: str, old: str) -> Any:
 
 
 barrier = _renamed(gl, "barrier", "thread_barrier")
-copy_async = _renamed(async_copy, "async_load", "async_copy_global_to_shared")
-tma_load = _renamed(tma, "async_load", "async_copy_global_to_shared")
 tma_store = _renamed(tma, "async_store", "async_copy_shared_to_global")

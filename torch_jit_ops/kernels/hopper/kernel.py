@@ -1,120 +1,114 @@
 """The Hopper kernel. Its blocks are persistent, and their warps have fixed roles around a ring of stages.
 
     role        warps   waits on  arrives on
-    load        1       empty     full, through TMA's byte count and the scales' copies; or arrived, for a 16-bit `a`
-    quantize    0 or 4  arrived   full; only when `a` comes in 16 bits for an FP8 product
-    gather      0 or 2  empty     full, as each thread's copies land; only when `a` has `sources`
-    math        4 each  full      empty; one or two roles share the tile's rows
+    load        1       empty     full, through TMA's byte count; or arrived, for a 16-bit `a` of an FP8 product
+    scales      0 or 1  empty     full, as each thread's copies land
+    gather      0 or 2  empty     full, likewise; only when `a` has `sources`
+    quantize    0 or 4  arrived   full
+    math        4 each  full      empty, in both blocks of a pair; one or two roles share the tile
 
-Two FP8 math roles also take turns at the tensor cores, through named barriers 10 and 11.
+Two blocks may run as a pair. They go through K in step, and TMA sends an operand that they share to both.
+Two math roles that promote their sums also take turns at the tensor cores, through named barriers 10 and 11.
 """
 
 import triton.language as tl
 
 from .. import overlap
-from ..arguments import Handover, Product, Schedule
+from ..arguments import Product, Schedule
 from ..schedule import locate, work_count
-from ._gluon import gl, gluon, hopper, tma
-from .load import gather, load, quantize
-from .multiply import multiply, multiply_scaled, turn
-from .prefetch import prefetch_residual, prefetch_weights
-from .ring import GATHERING_WARPS, Ring, make_ring
-from .write import load_terms, make_staging, write
+from . import ptx, ring, wgmma
+from ._gluon import gl, gluon, tma
+from .helpers import copy_scales, gather, quantize
+from .load import load
+from .multiply import multiply, multiply_promoted, release_route
+from .shape import Feed
+from .write import load_terms, make_staging, prefetch_residual, write
 
 
 @gluon.jit
 def _math(
-    product: Product, schedule: Schedule, ring: Ring, staging: tl.tensor, ROLE: gl.constexpr, SHAPE: gl.constexpr
+    product: Product, schedule: Schedule, feed: Feed, staging: tl.tensor, ROLE: gl.constexpr, SHAPE: gl.constexpr
 ) -> None:
     """A role without rows still multiplies. Blocks that share operands find them in L2 only while they keep
     step, and skipping such work made grouped products up to 12% slower."""
-    ROWS: gl.constexpr = schedule.tile_m // SHAPE.roles
-    SCALED: gl.constexpr = ring.a.tiles.dtype.is_fp8()
-    TURNS: gl.constexpr = SCALED and SHAPE.roles == 2
-    # The widest FP8 loop with step scales has no register to spare for the epilogue's terms.
-    TIGHT: gl.constexpr = SHAPE.copies_scales and schedule.tile_n * (1 if product.gate is None else 2) == 256
-    stage, phase, slot = 0, 0, 0
-    if TURNS and ROLE == 1:
-        turn("arrive", 0)
+    CHUNKS: gl.constexpr = SHAPE.chunks * len(SHAPE.b)
+    # The widest loops that promote have no register to spare for the epilogue's terms.
+    TIGHT: gl.constexpr = len(SHAPE.promoted) > 0 and CHUNKS * SHAPE.chunk >= 192
+    ring.join(feed)
+    at, slot = ring.first_position(0, SHAPE), 0
+    first_empty = ring.barriers(at, SHAPE) + ring.EMPTY
+    if SHAPE.turns and ROLE == 1:
+        ptx.turn("arrive", 0)
     overlap.wait_for_previous(True)
-    for index in range(gl.program_id(0), work_count(schedule), gl.num_programs(0)):
-        work = locate(schedule, index)
-        prefetch_residual(product, schedule, work, work.row + ROLE * ROWS, ROWS)
+    count = work_count(schedule)
+    for index in range(gl.program_id(0), count, gl.num_programs(0)):
+        work, chunks = locate(schedule, index), ()
+        route = release_route(first_empty, feed, work, count)
+        prefetch_residual(product, schedule, work, ROLE, SHAPE)
         if not TIGHT:
-            terms = load_terms(product, schedule, work, work.row + ROLE * ROWS, ROWS, SHAPE.chunk)
-        if SCALED:
-            chunks, stage, phase = multiply_scaled(
-                product, schedule, ring, work, stage, phase, ROLE, ROWS, SHAPE.swap, SHAPE.chunk, TURNS
-            )
-        else:
-            chunks, stage, phase = multiply(
-                product, schedule, ring, work, stage, phase, ROLE, ROWS, SHAPE.swap, SHAPE.chunk
-            )
+            terms = load_terms(product, schedule, work, ROLE, SHAPE)
+        for _ in gl.static_range(CHUNKS):
+            chunks += (wgmma.zeros(SHAPE.chunk, gl.float32),)
+        if len(SHAPE.direct) > 0:
+            chunks, at = multiply(chunks, product, schedule, work, at, route, ROLE, SHAPE)
+        if len(SHAPE.promoted) > 0:
+            chunks, at = multiply_promoted(chunks, product, schedule, work, at, route, ROLE, SHAPE)
         if TIGHT:
-            terms = load_terms(product, schedule, work, work.row + ROLE * ROWS, ROWS, SHAPE.chunk)
-        slot = write(chunks, terms, product, staging, slot, schedule, work, ROLE, SHAPE.staging)
-    if TURNS and ROLE == 0:
-        turn("sync", 0)
+            terms = load_terms(product, schedule, work, ROLE, SHAPE)
+        slot = write(chunks, terms, product, staging, slot, schedule, work, ROLE, SHAPE)
+    if SHAPE.turns and ROLE == 0:
+        ptx.turn("sync", 0)
     if product.out.tiled is not None:
         tma.store_wait(0)
+    ptx.leave()
 
 
 @gluon.jit
-def hopper_gemm(product: Product, schedule: Schedule, handover: Handover, SHAPE: gl.constexpr) -> None:
-    if handover is not None:
-        work = locate(schedule, gl.program_id(0))
-        for i in gl.static_range(len([0 for _ in product.parts])):
-            prefetch_weights(product.parts[i], schedule, work, handover.prefetch)
-    ring = make_ring(product, schedule, SHAPE.stages, SHAPE.roles, SHAPE.chunk)
-    hopper.fence_async_shared()
-    ROWS: gl.constexpr = schedule.tile_m // SHAPE.roles
+def _supply(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) -> None:
+    ring.join(feed)
+    warp = ptx.uniform(ptx.thread() >> 5)
+    if warp == 0:
+        load(product, schedule, feed, SHAPE)
+    if SHAPE.copies_scales:  # noqa: SIM102
+        if warp == 1:
+            copy_scales(product, schedule, SHAPE)
+    if product.a.sources is not None:  # noqa: SIM102
+        if warp >= 2:
+            gather(product.a, schedule, SHAPE)
+    ptx.leave()
+
+
+@gluon.jit
+def hopper_gemm(maps: tl.tuple, product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) -> None:
+    """`maps` are those of a, of its short tile and of each part's b. `ptx.map_address` finds them."""
     FIRST: gl.constexpr = 0
-    one, other = make_staging(product, ROWS, SHAPE), make_staging(product, ROWS, SHAPE)
+    SUPPLY: gl.constexpr = 40 if product.a.sources is None else 56  # Registers.
+    ring.init_barriers(product, feed, SHAPE)
+    one, other = make_staging(product, SHAPE), make_staging(product, SHAPE)
     # Each call is spelled out, since a list of roles cannot be built up: see `arguments`.
     if product.a.quantize:
         gl.warp_specialize(
             [
-                (_math, (product, schedule, ring, one, FIRST, SHAPE)),
-                (quantize, (schedule, ring)),
-                (load, (product, schedule, ring, handover, SHAPE)),
+                (_math, (product, schedule, feed, one, FIRST, SHAPE)),
+                (quantize, (product, schedule, feed, SHAPE)),
+                (_supply, (product, schedule, feed, SHAPE)),
             ],
-            [4, 1],
-            [64, 40],
-        )
-    elif product.a.sources is not None and SHAPE.roles == 2:
-        gl.warp_specialize(
-            [
-                (_math, (product, schedule, ring, one, FIRST, SHAPE)),
-                (_math, (product, schedule, ring, other, FIRST + 1, SHAPE)),
-                (gather, (product.a, schedule, ring)),
-                (load, (product, schedule, ring, handover, SHAPE)),
-            ],
-            [4, GATHERING_WARPS, 1],
-            [224, 56, 56],
-        )
-    elif product.a.sources is not None:
-        gl.warp_specialize(
-            [
-                (_math, (product, schedule, ring, one, FIRST, SHAPE)),
-                (gather, (product.a, schedule, ring)),
-                (load, (product, schedule, ring, handover, SHAPE)),
-            ],
-            [GATHERING_WARPS, 1],
-            [56, 56],
+            [4, 4],
+            [64, SUPPLY],
         )
     elif SHAPE.roles == 2:
         gl.warp_specialize(
             [
-                (_math, (product, schedule, ring, one, FIRST, SHAPE)),
-                (_math, (product, schedule, ring, other, FIRST + 1, SHAPE)),
-                (load, (product, schedule, ring, handover, SHAPE)),
+                (_math, (product, schedule, feed, one, FIRST, SHAPE)),
+                (_math, (product, schedule, feed, other, FIRST + 1, SHAPE)),
+                (_supply, (product, schedule, feed, SHAPE)),
             ],
-            [4, 1],
-            [240, 24],
+            [4, 4],
+            [252 - SUPPLY // 2, SUPPLY],
         )
     else:
         gl.warp_specialize(
-            [(_math, (product, schedule, ring, one, FIRST, SHAPE)), (load, (product, schedule, ring, handover, SHAPE))],
-            [1],
-            [40],
+            [(_math, (product, schedule, feed, one, FIRST, SHAPE)), (_supply, (product, schedule, feed, SHAPE))],
+            [4],
+            [SUPPLY],
         )

@@ -1,143 +1,130 @@
-"""The roles that fill the ring."""
+"""The warp that fills the ring by TMA."""
 
 import triton.language as tl
 
 from .. import overlap
-from ..arguments import Handover, Operand, Product, Schedule, Tiled, Work
-from ..fp8 import quantize_rows
-from ..schedule import ceil_div, cells, locate, scale_cells, source_rows, work_count
-from ._gluon import async_copy, barrier, copy_async, gl, gluon, hopper, mbarrier, tma_load
-from .ring import GATHERING_WARPS, Lane, Ring, advance, as_matrix, coordinates
+from ..arguments import Product, Schedule, Work
+from ..planes import A_PLANES, B_PLANES, PASSES
+from ..schedule import ceil_div, locate, work_count
+from . import ptx, ring
+from ._gluon import gl, gluon
+from .shape import Feed
+
+# The kernel's tensor maps. Those of the parts come last.
+_A, _EDGE, _B = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 
 
 @gluon.jit
-def _copy_scales(
-    operand: Operand,
-    lane: Lane,
+def _boxes(
+    VERB: gl.constexpr,
+    source: tl.tensor,
+    steps: tl.tuple,
     work: Work,
     row: tl.tensor,
-    extent: tl.tensor,
-    step: tl.tensor,
+    depth: tl.tensor,
     stage: tl.tensor,
-    ROWS: gl.constexpr,
+    barrier: tl.tensor,
+    policy: tl.tensor,
+    LANE: gl.constexpr,
 ) -> None:
-    """Scales come by `cp.async`, which unlike TMA takes any strides."""
-    if operand.step_scale is not None:
-        COUNT: gl.constexpr = lane.scales.shape[1]
-        rows = row + ROWS // COUNT * gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [1], [0]))
-        at = scale_cells(operand.step_scale, work, rows, extent) + step * operand.step_scale.matrix.col_stride
-        copy_async(lane.scales.index(stage), at)
+    HEIGHT: gl.constexpr = LANE.box_bytes // LANE.run
+    for i in gl.static_range(gl.constexpr(LANE.boxes)):
+        at = ring.coordinates(steps, work, row, depth, LANE.transposed, LANE.windowed, HEIGHT)
+        at = at[: len(at) - 1] + (at[len(at) - 1] + i * LANE.run // LANE.size,)
+        ptx.tma_box(VERB, source, at, stage + (LANE.start + i * LANE.box_bytes), barrier, policy)
 
 
 @gluon.jit
-def _copy_tile(
-    tiled: Tiled, work: Work, row: tl.tensor, depth: tl.tensor, landed: tl.tensor, buffer: tl.tensor
-) -> None:
-    tma_load(tiled.map, coordinates(tiled, work, row, depth), landed, buffer)
+def _copy(shared: tl.tensor, step: tl.tensor, arguments: tl.tuple, policy: tl.tensor, LANE: gl.constexpr) -> None:
+    """The blocks of a pair take turns to fetch what they share."""
+    if not shared:
+        _boxes("load", *arguments, policy, LANE)
+    elif (step ^ gl.program_id(0)) & 1:
+        _boxes("multicast", *arguments, policy, LANE)
 
 
 @gluon.jit
-def _copy_rows(
-    a: Operand, schedule: Schedule, work: Work, depth: tl.tensor, landed: tl.tensor, buffer: tl.tensor
-) -> tl.tensor:
-    """Start the copy of a's tile, and return how many eighths of it will come.
-
-    Rows past the end cost TMA as much as rows from DRAM, so the last tile leaves them out. What stays in
-    their place only reaches rows of the result that are not stored.
-    """
-    eighths = gl.to_tensor(8)
-    if a.edge is None:
-        _copy_tile(a.tiled, work, work.row, depth, landed, buffer)
-    else:
-        eighths = min(ceil_div(schedule.m - work.row, schedule.tile_m // 8), 8)
-        if eighths == 8:
-            _copy_tile(a.tiled, work, work.row, depth, landed, buffer)
-        else:
-            tma_load(a.edge, coordinates(a.tiled, work, work.row, depth), landed, buffer)
-    return eighths
+def _shared_operands(schedule: Schedule, feed: Feed, work: Work, count: tl.tensor) -> tl.tuple:
+    """Whether the other block's work has the same a, and whether it has the same b."""
+    same_a, same_b = gl.to_tensor(False), gl.to_tensor(False)
+    if (feed.cluster > 1) & (work.piece ^ 1 < count):
+        other = locate(schedule, work.piece ^ 1)
+        alike = other.first == work.first
+        for dim in gl.static_range(len(work.batch)):
+            alike &= other.batch[dim] == work.batch[dim]
+        same_a, same_b = alike & (other.row == work.row), alike & (other.col == work.col)
+    return same_a, same_b
 
 
 @gluon.jit
-def _expect(landed: tl.tensor, a: Operand, eighths: tl.tensor, OTHER_BYTES: gl.constexpr) -> None:
-    """Gluon takes the byte count as a constant."""
-    BYTES: gl.constexpr = a.tiled.map.block_type.nbytes
-    if eighths == 8:
-        mbarrier.expect(landed, OTHER_BYTES + BYTES)
-    else:
-        for count in gl.static_range(1, 8):
-            mbarrier.expect(landed, OTHER_BYTES + BYTES // 8 * count, pred=eighths == count)
-
-
-@gluon.jit
-def _fill(
-    product: Product, schedule: Schedule, ring: Ring, work: Work, step: tl.tensor, stage: tl.tensor, SHAPE: gl.constexpr
-) -> None:
-    full, arrived, depth = ring.full.index(stage), ring.arrived.index(stage), work.k_origin + step * schedule.tile_k
-    cols = [work.col + part.offset for part in product.parts]
+def _prefetch(product: Product, schedule: Schedule, feed: Feed, policy: tl.tensor, SHAPE: gl.constexpr) -> None:
+    """Only a hint, so it is safe while the previous kernel still writes: L2 is coherent."""
     if product.a.sources is None:
-        eighths = _copy_rows(product.a, schedule, work, depth, arrived, ring.raw.index(stage))
-    for i in gl.static_range(len(cols)):
-        _copy_tile(product.parts[i].b.tiled, work, cols[i], depth, full, ring.parts[i].tiles.index(stage))
-    if product.a.quantize:
-        _expect(arrived, product.a, eighths, 0)
-    _copy_scales(product.a, ring.a, work, work.row, work.row_end, step, stage, schedule.tile_m)
-    for i in gl.static_range(len(cols)):
-        _copy_scales(product.parts[i].b, ring.parts[i], work, cols[i], schedule.n, step, stage, product.parts[i].width)
-    if SHAPE.copies_scales:
-        async_copy.mbarrier_arrive(full)
-    if product.a.quantize or product.a.sources is not None:  # Expecting also arrives, so it comes last.
-        mbarrier.expect(full, SHAPE.weight_bytes)
-    else:
-        _expect(full, product.a, eighths, SHAPE.weight_bytes)
+        ptx.prefetch_map(ptx.map_address(_A))
+        ptx.prefetch_map(ptx.map_address(_EDGE))
+    for i in gl.static_range(len(SHAPE.b)):
+        ptx.prefetch_map(ptx.map_address(_B + i))
+    if feed.prefetch is not None:
+        work = locate(schedule, gl.program_id(0))
+        for step in range(work.first, min(work.first + feed.prefetch, work.last)):
+            for i in gl.static_range(len(SHAPE.b)):
+                source, depth = ptx.map_address(_B + i), step * schedule.tile_k
+                _boxes(
+                    "prefetch",
+                    source,
+                    feed.b_steps[i],
+                    work,
+                    work.col,
+                    depth,
+                    step,
+                    step,
+                    policy,
+                    gl.constexpr(SHAPE.b[i]),
+                )
 
 
 @gluon.jit
-def load(product: Product, schedule: Schedule, ring: Ring, handover: Handover, SHAPE: gl.constexpr) -> None:
+def load(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) -> None:
+    B_BYTES: gl.constexpr = SHAPE.b[0].boxes * SHAPE.b[0].box_bytes * len(SHAPE.b)
+    policy = ptx.eviction_policy(feed.streams)
+    _prefetch(product, schedule, feed, policy, SHAPE)
     overlap.wait_for_previous(True)
-    stage, phase, count = 0, 1, work_count(schedule)
+    at, count = ring.first_position(1, SHAPE), work_count(schedule)
     for index in range(gl.program_id(0), count, gl.num_programs(0)):
         work = locate(schedule, index)
-        for step in range(work.first, work.last):
-            if handover is not None:
-                overlap.let_next_start_if((count - index <= gl.num_programs(0)) & (work.last - step <= handover.lead))
-            mbarrier.wait(ring.empty.index(stage), phase)
-            _fill(product, schedule, ring, work, step, stage, SHAPE)
-            stage, phase = advance(ring, stage, phase)
+        same_a, same_b = _shared_operands(schedule, feed, work, count)
+        # Rows past the end cost TMA as much as rows from DRAM, so the last tile leaves them out. What stays in
+        # their place only reaches rows of the result that are not stored.
+        short = work.row == feed.edge_row
+        a_map = gl.where(short, ptx.map_address(_EDGE), ptx.map_address(_A))
+        a_bytes = gl.where(short, feed.edge_bytes, SHAPE.raw.boxes * SHAPE.raw.box_bytes)
+        for turn in range(PASSES if SHAPE.in_planes else 1):
+            ends = (count - index <= gl.num_programs(0)) & (turn == PASSES - 1 if SHAPE.in_planes else True)
+            a_start, b_start = work.k_origin, work.k_origin
+            if SHAPE.in_planes:
+                plane = ceil_div(schedule.k, schedule.tile_k) * schedule.tile_k
+                a_start, b_start = (
+                    (gl.to_tensor(A_PLANES) >> 3 * turn & 7) * plane,
+                    (gl.to_tensor(B_PLANES) >> 3 * turn & 7) * plane,
+                )
+            for step in range(work.first, work.last):
+                overlap.let_next_start_if(ends & (work.last - step <= feed.lead))
+                barriers, stage = ring.barriers(at, SHAPE), ring.tiles(at, SHAPE)
+                full, depth = barriers + ring.FULL, step * schedule.tile_k
+                ptx.wait(barriers + ring.EMPTY, at.phase)
+                for i in gl.static_range(len(SHAPE.b)):
+                    b_box = ptx.map_address(_B + i), feed.b_steps[i], work, work.col, b_start + depth, stage, full
+                    _copy(same_b, step, b_box, policy, gl.constexpr(SHAPE.b[i]))
+                landed = barriers + ring.ARRIVED if product.a.quantize else full
+                if product.a.sources is None:
+                    a_box = a_map, feed.a_steps, work, work.row, a_start + depth, stage, landed
+                    _copy(same_a, step, a_box, None, gl.constexpr(SHAPE.raw))
+                if product.a.quantize:
+                    ptx.expect(landed, a_bytes)
+                ptx.expect(full, B_BYTES if product.a.quantize or product.a.sources is not None else B_BYTES + a_bytes)
+                at = ring.advance(at, SHAPE)
     overlap.let_next_start(True)
-
-
-@gluon.jit
-def quantize(schedule: Schedule, ring: Ring) -> None:
-    """Fills a's lane from its 16-bit tiles, which come from L2 well before b comes from memory."""
-    LANES: gl.constexpr = 128 // schedule.tile_m  # Threads to a row.
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [32 // LANES, LANES], [4, 1], [1, 0])
-    stage, phase = 0, 0
-    for index in range(gl.program_id(0), work_count(schedule), gl.num_programs(0)):
-        work = locate(schedule, index)
-        for _ in range(work.first, work.last):
-            mbarrier.wait(ring.arrived.index(stage), phase)
-            values, scales = quantize_rows(as_matrix(ring.raw.index(stage)).load(LAYOUT))
-            ring.a.tiles.index(stage).store(values)
-            ring.a.scales.index(stage).store(scales)
-            hopper.fence_async_shared()
-            barrier()
-            mbarrier.arrive(ring.full.index(stage))
-            stage, phase = advance(ring, stage, phase)
-
-
-@gluon.jit
-def gather(a: Operand, schedule: Schedule, ring: Ring) -> None:
-    """Fills a's lane with rows from anywhere, which TMA cannot. Four threads to a row keep the addresses few."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [GATHERING_WARPS, 1], [1, 0])
-    stage, phase, depth = 0, 1, gl.arange(0, schedule.tile_k, gl.SliceLayout(0, LAYOUT))
-    overlap.wait_for_previous(True)
-    for index in range(gl.program_id(0), work_count(schedule), gl.num_programs(0)):
-        work = locate(schedule, index)
-        rows = work.row + gl.arange(0, schedule.tile_m, gl.SliceLayout(1, LAYOUT))
-        at = cells(a.matrix, work, source_rows(a, work, rows), depth)
-        for start in range(0, schedule.k, schedule.tile_k):
-            mbarrier.wait(ring.empty.index(stage), phase)
-            mask = (rows < work.row_end)[:, None] & (depth < schedule.k - start)[None, :]
-            copy_async(ring.a.tiles.index(stage), at + start, mask)
-            async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
-            stage, phase = advance(ring, stage, phase)
+    if feed.cluster > 1:  # The block has to outlive the other's arrivals.
+        for _ in range(SHAPE.stages):
+            ptx.wait(ring.barriers(at, SHAPE) + ring.EMPTY, at.phase)
+            at = ring.advance(at, SHAPE)

@@ -1,100 +1,97 @@
-"""The ring of stages in shared memory through which operands reach the math roles."""
+"""The ring of stages through which operands reach the math roles.
+
+It takes the end of shared memory: the barriers, every stage's scales, then every stage's tiles.
+"""
 
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from ..arguments import WINDOW, Part, Product, Schedule, Tiled, Work
+from ..arguments import WINDOW, Product, Work
 from ..schedule import skip_batch
-from ._gluon import gl, gluon, mbarrier
+from . import ptx
+from ._gluon import gl, gluon
+from .shape import Feed
 
-GATHERING_WARPS = gl.constexpr(2)
-
-
-class Lane(NamedTuple):
-    """The stages of one operand: its tiles and its step scales, which the compiler drops if unused."""
-
-    tiles: Any
-    scales: Any
+GATHERING_THREADS = gl.constexpr(64)
+# A stage's barriers, in bytes from its first.
+FULL, EMPTY, ARRIVED, BARRIER_BYTES = map(gl.constexpr, (0, 8, 16, 24))
 
 
-class Ring(NamedTuple):
-    a: Lane
-    parts: Any  # A lane for each part of the tile.
-    full: Any
-    empty: Any
-    raw: Any  # The 16-bit tiles of an `a` that is quantised here,
-    arrived: Any  # and the barriers that say when they are there.
+class Position(NamedTuple):
+    """A role's place in the ring, whose tiles start at the address `base`."""
+
+    base: Any
+    stage: Any
+    phase: Any
 
 
 @gluon.jit
-def advance(ring: Ring, stage: tl.tensor, phase: tl.tensor) -> tl.tuple:
-    wraps = stage == ring.full.shape[0] - 1
-    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+def first_position(PHASE: gl.constexpr, SHAPE: gl.constexpr) -> Position:
+    """Roles that fill the ring start in phase 1, so that their first round does not wait."""
+    base = ptx.uniform(ptx.shared_end() - SHAPE.stages * SHAPE.stage_bytes)
+    return Position(base, gl.to_tensor(0), gl.to_tensor(PHASE))
 
 
 @gluon.jit
-def buffers_for(tiled: Tiled, COUNT: gl.constexpr) -> tl.tensor:
-    return gl.allocate_shared_memory(tiled.map.dtype, [COUNT] + tiled.map.block_type.shape, tiled.map.layout)
+def advance(at: Position, SHAPE: gl.constexpr) -> Position:
+    wraps = at.stage == SHAPE.stages - 1
+    return Position(at.base, gl.where(wraps, 0, at.stage + 1), gl.where(wraps, at.phase ^ 1, at.phase))
 
 
 @gluon.jit
-def as_matrix(buffer: tl.tensor) -> tl.tensor:
-    """Drop the leading dimensions of a TMA buffer, which are 1."""
-    RANK: gl.constexpr = len(buffer.shape)
-    if RANK > 2:
-        return buffer.reshape((buffer.shape[RANK - 2], buffer.shape[RANK - 1]))
-    else:
-        return buffer
+def tiles(at: Position, SHAPE: gl.constexpr) -> tl.tensor:
+    return at.base + at.stage * SHAPE.stage_bytes
 
 
 @gluon.jit
-def coordinates(tiled: Tiled, work: Work, row: tl.tensor, col: tl.tensor) -> tl.tuple:
-    """Window i of a windowed map holds the rows before row i, so a block is cut off where its window ends."""
-    outer, inner = (col, row) if tiled.transposed else (row, col)
+def scales(at: Position, SHAPE: gl.constexpr) -> tl.tensor:
+    return at.base + (at.stage - SHAPE.stages) * SHAPE.scale_bytes
+
+
+@gluon.jit
+def barriers(at: Position, SHAPE: gl.constexpr) -> tl.tensor:
+    return at.base - SHAPE.stages * SHAPE.scale_bytes + (at.stage - SHAPE.stages) * BARRIER_BYTES
+
+
+@gluon.jit
+def init_barriers(product: Product, feed: Feed, SHAPE: gl.constexpr) -> None:
+    HELPERS: gl.constexpr = (
+        4 * product.a.quantize + 32 * SHAPE.copies_scales + GATHERING_THREADS * (product.a.sources is not None)
+    )
+    first = first_position(0, SHAPE)
+    for stage in range(ptx.uniform(ptx.thread() >> 5), SHAPE.stages, 4):
+        at = barriers(Position(first.base, stage, first.phase), SHAPE)
+        ptx.init_barrier(at + FULL, 1 + HELPERS)
+        ptx.init_barrier(at + EMPTY, 4 * SHAPE.roles * feed.cluster)
+        if product.a.quantize:
+            ptx.init_barrier(at + ARRIVED, 1)
+    ptx.publish_barriers()
+
+
+@gluon.jit
+def join(feed: Feed) -> None:
+    """Each role starts here: the other block's barriers have to exist before it is sent anything."""
+    if feed.cluster > 1:
+        ptx.sync_cluster()
+
+
+@gluon.jit
+def coordinates(
+    steps: tl.tuple,
+    work: Work,
+    row: tl.tensor,
+    col: tl.tensor,
+    TRANSPOSED: gl.constexpr,
+    WINDOWED: gl.constexpr,
+    HEIGHT: gl.constexpr,
+) -> tl.tuple:
+    """Window i of a windowed map holds the rows before row i, so a box of `HEIGHT` is cut off where its window ends."""
+    outer, inner = (col, row) if TRANSPOSED else (row, col)
     at = (outer, inner)
-    if tiled.windowed:  # Results stop at the end of a group of rows, and transposed operands at that of one along K.
-        SIZE: gl.constexpr = tiled.map.block_type.shape[len(tiled.map.block_type.shape) - 2]
-        kept = max(min((work.k_end if tiled.transposed else work.row_end) - outer, SIZE), 0)
+    if WINDOWED:  # Results stop at the end of a group of rows, and transposed operands at that of one along K.
+        kept = max(min((work.k_end if TRANSPOSED else work.row_end) - outer, HEIGHT), 0)
         at = (WINDOW + outer * 0, outer + kept, WINDOW - kept, inner)
-    if len(tiled.batch_strides) > 0:
-        at = (skip_batch(row * 0, tiled.batch_strides, work),) + at
+    if len(steps) > 0:
+        at = (skip_batch(row * 0, steps, work),) + at
     return at
-
-
-@gluon.jit
-def _scale_stages(STAGES: gl.constexpr, COUNT: gl.constexpr) -> tl.tensor:
-    return gl.allocate_shared_memory(gl.float32, [STAGES, COUNT], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-@gluon.jit
-def _part_lane(part: Part, STAGES: gl.constexpr, CHUNK: gl.constexpr) -> Lane:
-    """A stage holds a scale for each row of b or, where 128 rows share one, for each chunk."""
-    EACH_ROW: gl.constexpr = part.b.step_scale is not None and part.b.step_scale.block < 128
-    scales = _scale_stages(STAGES, part.width if EACH_ROW else part.width // CHUNK)
-    return Lane(tiles=buffers_for(part.b.tiled, STAGES), scales=scales)
-
-
-@gluon.jit
-def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> tl.tensor:
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(barriers.index(stage), count=ARRIVALS)
-    return barriers
-
-
-@gluon.jit
-def make_ring(
-    product: Product, schedule: Schedule, STAGES: gl.constexpr, ROLES: gl.constexpr, CHUNK: gl.constexpr
-) -> Ring:
-    raw = buffers_for(product.a.tiled, STAGES)
-    HELPERS: gl.constexpr = 1 if product.a.quantize else 0 if product.a.sources is None else 32 * GATHERING_WARPS
-    full, empty = _barriers(STAGES, 1 + HELPERS), _barriers(STAGES, ROLES)
-    tiles, arrived = raw, full
-    if product.a.quantize:
-        arrived = _barriers(STAGES, 1)
-        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2)
-        tiles = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, schedule.tile_m, schedule.tile_k], LAYOUT)
-    a = Lane(tiles=tiles, scales=_scale_stages(STAGES, schedule.tile_m))
-    parts = [_part_lane(part, STAGES, CHUNK) for part in product.parts]
-    return Ring(a=a, parts=parts, full=full, empty=empty, raw=raw, arrived=arrived)

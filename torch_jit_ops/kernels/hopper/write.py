@@ -4,20 +4,36 @@ import triton.language as tl
 
 from ..arguments import Output, Product, Schedule, Work
 from ..epilogue import finish, load_bias, load_residual, load_scale, preactivation, quantize_result, store
+from ..planes import is_lost, settle
+from ..schedule import cells
 from ..split import merge
 from ._gluon import gl, gluon, hopper, tma, tma_store
-from .ring import as_matrix, buffers_for, coordinates
+from .ring import coordinates
+from .shape import Shape
+
+
+@gluon.constexpr_function
+def _place(shape: Shape, role: int, index: int) -> tuple[int, int]:
+    """The row and the column of the tile at which one of a role's chunks starts."""
+    across = shape.chunks * 64 // shape.share
+    left, right = role * shape.share + index // across * 64, index % across * shape.chunk
+    return (right, left) if shape.swap else (left, right)
 
 
 @gluon.jit
-def make_staging(product: Product, ROWS: gl.constexpr, SHAPE: gl.constexpr) -> tl.tensor:
+def make_staging(product: Product, SHAPE: gl.constexpr) -> tl.tensor:
     """Shared memory on a chunk's way out. The compiler drops it where chunks are stored from registers."""
     if product.out.tiled is not None:
-        return buffers_for(product.out.tiled, SHAPE.staging)
+        BLOCK: gl.constexpr = product.out.tiled.map.block_type.shape
+        return gl.allocate_shared_memory(
+            product.out.tiled.map.dtype, [SHAPE.staging] + BLOCK, product.out.tiled.map.layout
+        )
     else:
         DTYPE: gl.constexpr = product.out.matrix.data.dtype.element_ty
-        LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, SHAPE.chunk], DTYPE)
-        return gl.allocate_shared_memory(DTYPE, [max(SHAPE.staging, 1), ROWS, SHAPE.chunk], LAYOUT)
+        ROWS: gl.constexpr = SHAPE.chunk if SHAPE.swap else 64
+        COLS: gl.constexpr = 64 if SHAPE.swap else SHAPE.chunk
+        LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, COLS], DTYPE)
+        return gl.allocate_shared_memory(DTYPE, [max(SHAPE.staging, 1), ROWS, COLS], LAYOUT)
 
 
 @gluon.jit
@@ -45,10 +61,11 @@ def _store(
         slot = (slot + 1) % BUFFERS
         if out.tiled is not None:
             tma.store_wait(BUFFERS - 1)
-        as_matrix(buffer).store(value)
+        (buffer.reshape(value.shape) if len(buffer.shape) > 2 else buffer).store(value)
         if out.tiled is not None:
             hopper.fence_async_shared()
-            tma_store(out.tiled.map, coordinates(out.tiled, work, row, col), buffer)
+            at = coordinates(out.tiled.batch_strides, work, row, col, False, out.tiled.windowed, value.shape[0])
+            tma_store(out.tiled.map, at, buffer)
         else:  # TMA writes whole 16-byte pieces, so rows that are not made of them take masked stores.
             LANES: gl.constexpr = min(value.shape[1], 32)
             value = buffer.load(gl.BlockedLayout([1, 1], [32 // LANES, LANES], [4, 1], [1, 0]))
@@ -58,18 +75,35 @@ def _store(
 
 
 @gluon.jit
-def load_terms(
-    product: Product, schedule: Schedule, work: Work, row: tl.tensor, ROWS: gl.constexpr, CHUNK: gl.constexpr
-) -> tl.tuple:
-    """a's final scales, and b's and the bias for each chunk. A thread holds one value of each until the epilogue."""
+def load_terms(product: Product, schedule: Schedule, work: Work, ROLE: gl.constexpr, SHAPE: gl.constexpr) -> tl.tuple:
+    """For each chunk, a's final scales, b's and the bias. A thread holds one value of each until the epilogue."""
     COMPACT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    a_scale, by_chunk = load_scale(product.a, work, row + gl.arange(0, ROWS, COMPACT), work.row_end), ()
-    for side in gl.static_range(2 if product.gate is not None else 1):
-        for j in gl.static_range(schedule.tile_n // CHUNK):
-            cols = work.col + j * CHUNK + gl.arange(0, CHUNK, COMPACT)
+    terms = ()
+    for side in gl.static_range(len(SHAPE.b)):
+        for j in gl.static_range(gl.constexpr(SHAPE.chunks)):
+            rows = work.row + _place(SHAPE, ROLE, j)[0] + gl.arange(0, SHAPE.chunk if SHAPE.swap else 64, COMPACT)
+            cols = work.col + _place(SHAPE, ROLE, j)[1] + gl.arange(0, 64 if SHAPE.swap else SHAPE.chunk, COMPACT)
+            a_scale = load_scale(product.a, work, rows, work.row_end)
             b_scale = load_scale(product.parts[side].b, work, cols, schedule.n)
-            by_chunk += ((b_scale, load_bias(product.parts[side], schedule, work, cols)),)
-    return a_scale, by_chunk
+            terms += ((a_scale, b_scale, load_bias(product.parts[side], schedule, work, cols)),)
+    return terms
+
+
+@gluon.jit
+def prefetch_residual(
+    product: Product, schedule: Schedule, work: Work, ROLE: gl.constexpr, SHAPE: gl.constexpr
+) -> None:
+    """Bring a role's rows of the residual to L2 while the main loop runs."""
+    if product.residual is not None:
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
+        rows = (
+            work.row
+            + _place(SHAPE, ROLE, 0)[0]
+            + gl.arange(0, min(schedule.tile_m, gl.constexpr(SHAPE.share)), gl.SliceLayout(1, LAYOUT))
+        )
+        lines = work.col + gl.arange(0, 8, gl.SliceLayout(0, LAYOUT)) * schedule.tile_n // 8
+        at = cells(product.residual, work, gl.minimum(rows, work.row_end - 1), gl.minimum(lines, schedule.n - 1))
+        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at.to(gl.int64)], gl.int32, False, 1)
 
 
 @gluon.constexpr_function
@@ -107,41 +141,62 @@ def _write(
     slot: tl.tensor,
     schedule: Schedule,
     work: Work,
-    row: tl.tensor,
-    BUFFERS: gl.constexpr,
+    ROLE: gl.constexpr,
+    SHAPE: gl.constexpr,
 ) -> tl.tensor:
-    CHUNK: gl.constexpr = chunks[0].shape[1]
+    COLS: gl.constexpr = chunks[0].shape[1]
     LAYOUT: gl.constexpr = chunks[0].type.layout
-    SIDES: gl.constexpr = 2 if product.gate is not None else 1
-    COUNT: gl.constexpr = len(chunks) // SIDES
+    SIDES: gl.constexpr = len(SHAPE.b)
     # A store's fence waits for earlier loads, so residuals are read in batches: as many as 64 registers hold.
     BITS: gl.constexpr = 16 if product.residual is None else product.residual.data.dtype.element_ty.primitive_bitwidth
     BATCH: gl.constexpr = max(64 * 32 * 128 // (chunks[0].numel * BITS), 1)
-    TOGETHER: gl.constexpr = 1 if product.out.scale is None else 128 // CHUNK  # Chunks that share a scale.
-    a_scale, residuals, results = gl.convert_layout(terms[0], gl.SliceLayout(1, LAYOUT)), (), ()
-    for j in gl.static_range(COUNT):
-        col, values = work.col + j * CHUNK, ()
-        for ahead in gl.static_range(min(BATCH, COUNT - j) if j % BATCH == 0 else 0):
-            residuals += (_load_residual(product, schedule, work, row, col + ahead * CHUNK, chunks[0]),)
+    TOGETHER: gl.constexpr = 1 if product.out.scale is None else 128 // COLS  # Chunks that share a scale.
+    places, residuals, results = (), (), ()
+    for j in gl.static_range(gl.constexpr(SHAPE.chunks)):
+        places += ((work.row + _place(SHAPE, ROLE, j)[0], work.col + _place(SHAPE, ROLE, j)[1]),)
+    for j in gl.static_range(gl.constexpr(SHAPE.chunks)):
+        for ahead in gl.static_range(j, min(j + BATCH, SHAPE.chunks) if j % BATCH == 0 else j):
+            residuals += (_load_residual(product, schedule, work, *places[ahead], chunks[0]),)
+        values = ()
         for side in gl.static_range(SIDES):
-            b_scale, bias = [gl.convert_layout(term, gl.SliceLayout(0, LAYOUT)) for term in terms[1][side * COUNT + j]]
-            values += (
-                preactivation(
-                    chunks[side * COUNT + j], a_scale, b_scale, bias, product.a, product.parts[side], schedule, work
-                ),
-            )
+            a_scale, b_scale, bias = terms[side * SHAPE.chunks + j]
+            a_scale = gl.convert_layout(a_scale, gl.SliceLayout(1, LAYOUT))
+            b_scale, bias = [gl.convert_layout(term, gl.SliceLayout(0, LAYOUT)) for term in (b_scale, bias)]
+            total = chunks[side * SHAPE.chunks + j]
+            values += (preactivation(total, a_scale, b_scale, bias, product.a, product.parts[side], schedule, work),)
             if product.saves:
-                slot = _store(values[side], product.parts[side].saved, staging, slot, schedule, work, row, col, BUFFERS)
+                slot = _store(
+                    values[side], product.parts[side].saved, staging, slot, schedule, work, *places[j], SHAPE.staging
+                )
         results += (finish(values[0], values[SIDES - 1], _narrow(residuals[j], LAYOUT), product),)
         if len(results) == TOGETHER:
-            start = col - (TOGETHER - 1) * CHUNK
+            row, start = places[j + 1 - TOGETHER]
             if product.out.scale is not None:
                 rows, cols = _indices(chunks[0], row, start)
                 results = quantize_result(results, product.out, schedule, work, rows, cols, start, staging.dtype)
             for i in gl.static_range(TOGETHER):
-                slot = _store(results[i], product.out, staging, slot, schedule, work, row, start + i * CHUNK, BUFFERS)
+                slot = _store(
+                    results[i], product.out, staging, slot, schedule, work, row, start + i * COLS, SHAPE.staging
+                )
             results = ()
     return slot
+
+
+@gluon.jit
+def _settle(
+    chunks: tl.tuple, product: Product, schedule: Schedule, work: Work, ROLE: gl.constexpr, SHAPE: gl.constexpr
+) -> tl.tuple:
+    lost, indices, settled = gl.zeros_like(chunks[0]) != 0, (), ()
+    for j in gl.static_range(len(chunks)):
+        row, col = work.row + _place(SHAPE, ROLE, 0)[0], work.col + j % SHAPE.chunks * SHAPE.chunk
+        indices += (_indices(chunks[0], row, col),)
+        lost |= is_lost(chunks[j], schedule, work, *indices[j])
+    any_lost = gl.max(gl.max(lost.to(gl.int32), 1), 0) > 0
+    for j in gl.static_range(len(chunks)):
+        settled += (
+            settle(chunks[j], any_lost, product.a, product.parts[j // SHAPE.chunks].b, schedule, work, *indices[j]),
+        )
+    return settled
 
 
 @gluon.jit
@@ -154,17 +209,20 @@ def write(
     schedule: Schedule,
     work: Work,
     ROLE: gl.constexpr,
-    BUFFERS: gl.constexpr,
+    SHAPE: gl.constexpr,
 ) -> tl.tensor:
     """Finish a role's share of a tile, and return its next staging slot."""
-    ROWS: gl.constexpr = chunks[0].shape[0]
-    row = work.row + ROLE * ROWS
+    if SHAPE.swap:
+        chunks = [gl.permute(chunk, (1, 0)) for chunk in chunks]
+    if SHAPE.in_planes:
+        chunks = _settle(chunks, product, schedule, work, ROLE, SHAPE)
     if schedule.split is None:
-        slot = _write(chunks, terms, product, staging, slot, schedule, work, row, BUFFERS)
+        slot = _write(chunks, terms, product, staging, slot, schedule, work, ROLE, SHAPE)
     else:
         rows, cols = _indices(chunks[0], 0, 0)
-        offsets, wanted = rows[:, None] * chunks[0].shape[1] + cols[None, :], (row + rows < work.row_end)[:, None]
-        chunks, complete = merge(chunks, offsets, wanted, schedule.split, work, ROLE, schedule.tile_m // ROWS, 128)
+        wanted = work.row + _place(SHAPE, ROLE, 0)[0] + rows < work.row_end
+        offsets = rows[:, None] * chunks[0].shape[1] + cols[None, :]
+        chunks, complete = merge(chunks, offsets, wanted[:, None], schedule.split, work, ROLE, SHAPE.roles, 128)
         if complete:
-            slot = _write(chunks, terms, product, staging, slot, schedule, work, row, BUFFERS)
+            slot = _write(chunks, terms, product, staging, slot, schedule, work, ROLE, SHAPE)
     return slot
