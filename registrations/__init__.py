@@ -1,6 +1,8 @@
 """The ops under `torch.ops.dgjit`: one module for each family, which importing this package registers."""
 
-from . import fp8_linear, gated_linear, gemm, grouped_gemm, masked_gemm, moe, quantize, routing, scaled_gemm
+from . import fp8_linear, gated_linear, gemm, grouped_gemm, masked_gemm, moe, quantize, routing, scaled_gemm, sharding
+
+sharding.register()
 
 __all__ = [
     "fp8_linear",

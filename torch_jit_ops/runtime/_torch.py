@@ -113,6 +113,34 @@ def hidden_from_dynamo(function: Function) -> Function:
     return function
 
 
+def has_subclass(keys: Any) -> bool:
+    """Whether a tensor subclass or a dispatch mode wants to see the call."""
+    return keys.raw_repr() not in PLAIN_CUDA and keys.has(_C.DispatchKey.Python)
+
+
+def extend_dispatch_rules(name: str, rule_for: Callable[[type], Callable[..., Any] | None]) -> None:
+    """`torch.library.register_torch_dispatch` for classes that may not be imported yet."""
+    rules: Any = torch._library.simple_registry.singleton.find(name).torch_dispatch_rules
+    registered = rules.find
+    rules.find = lambda kind: registered(kind) or rule_for(kind)
+
+
+def is_tracing() -> bool:
+    return TracingContext.try_get() is not None or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def version_link(whole: Any, shard: torch.Tensor) -> Callable[[], None]:
+    """A function that marks `shard` as changed if the DTensor `whole` has changed since. It keeps neither's memory."""
+    whole, shard, version = whole.detach(), shard.detach(), whole._version
+    whole._local_tensor = shard.data = shard.new_empty(0)
+    return lambda: increment_version([shard] if whole._version != version else [])
+
+
+def replicates_implicitly() -> bool:
+    """Whether DTensor takes plain tensors for replicated ones."""
+    return _C._get_dtensor_allow_implicit_replication()
+
+
 def key_compile_caches(name: str, fingerprint: Callable[[], str]) -> None:
     """Make `torch.compile`'s caches, which ignore an op's Python code, depend on `fingerprint`."""
     if config := sys.modules.get("torch._inductor.config"):

@@ -140,6 +140,28 @@ class JitOp:
         torch.library.register_vmap(self.name, complete, lib=self.library)
         _traced.append(rule)
 
+    def register_subclasses(self, rule_for: Callable[[type], Callable[["JitOp", Args], Any] | None]) -> None:
+        """Hand calls with a tensor subclass to `rule_for(subclass)`, unless that is None. It runs above autograd.
+
+        Call this after `register_gradient`. The subclass need not be imported yet.
+        """
+        node, tensors = self._node, self.signature.tensors
+
+        def record(keys: Any, args: Args) -> Any:
+            if _torch.has_subclass(keys):
+                for i in tensors:
+                    if rule := rule_for(type(args[i])):
+                        return rule(self, args)
+            return node(keys, args)
+
+        def below_autograd(kind: type) -> Callable[..., Any] | None:
+            if rule := rule_for(kind):
+                return lambda _, __, ___, args, kwargs: rule(self, self.signature.join(args, kwargs))
+            return None
+
+        self._node = record
+        _torch.extend_dispatch_rules(self.name, below_autograd)
+
     def allocate(self, args: Args) -> Any:
         """Check the arguments and allocate the result."""
         self.signature.check_devices(args)
