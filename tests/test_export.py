@@ -1,11 +1,15 @@
 """`torch.export` and AOTInductor."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
+from torch.utils.cpp_extension import CUDA_HOME
 
 from torch_jit_ops import gemm, quantize
 
-from .support.backends import DEVICE
+from .support.backends import DEVICE, OPS
 from .support.compare import assert_same, copied, gradients
 from .support.processes import QUICK_INDUCTOR, run_python
 from .support.samples import BF16, E5M2, F16, SAMPLES, K, M, N, each, named, randn, weight
@@ -74,16 +78,66 @@ torch.save(torch.export.load(program).module()(torch.load(inputs)), results)
     assert_same(torch.load(tmp_path / "results.pt"), everything(inputs))
 
 
-def ahead_of_time(function, inputs, folder):
-    program = torch.export.export(Calls(function), (inputs,))
+def packaged(program, folder):
     settings = QUICK_INDUCTOR | {"aot_inductor.precompile_headers": False}
-    package = torch._inductor.aoti_compile_and_package(
+    return torch._inductor.aoti_compile_and_package(
         program, package_path=str(folder / "model.pt2"), inductor_configs=settings
     )
-    return torch._inductor.aoti_load_package(package)
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, AOTInductor needs a CUDA toolkit")
+def ahead_of_time(function, inputs, folder):
+    return torch._inductor.aoti_load_package(packaged(torch.export.export(Calls(function), (inputs,)), folder))
+
+
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        return gemm(2 * gemm(x, self.weight.t(), self.bias, activation="gelu"), self.weight, None, x)
+
+
+LOADS_BEFORE_AND_AFTER_THE_IMPORT = """
+import logging, sys, torch
+form, path, inputs, results = sys.argv[1:]
+load = torch._inductor.aoti_load_package if form == "package" else lambda path: torch.export.load(path).module()
+logging.getLogger("torch.export").addHandler(logging.StreamHandler(sys.stdout))
+try:
+    load(path)
+except Exception as error:
+    print("refused:", error)
+import torch_jit_ops
+model = load(path)
+with torch.no_grad():
+    torch.save([model(x) for x in torch.load(inputs)], results)
+"""
+
+
+@pytest.mark.parametrize("form", ["program", "package"])
+def test_a_stored_model_names_the_missing_op_and_runs_after_the_import(form, tmp_path):
+    if form == "package" and DEVICE == "cuda" and not Path(CUDA_HOME or "", "include", "cuda_runtime.h").is_file():
+        pytest.skip("on a GPU, AOTInductor needs a CUDA toolkit")
+    model, inputs = Block(K, N, device=DEVICE, dtype=BF16), [randn(M, K), randn(M - 8, K)]
+    program = torch.export.export(model, (inputs[0],), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    paths = [tmp_path / name for name in ("model.pt2", "inputs.pt", "results.pt")]
+    if form == "package":
+        packaged(program, tmp_path)
+    else:
+        torch.export.save(program, paths[0])
+    torch.save(inputs, paths[1])
+    printed = run_python("-c", LOADS_BEFORE_AND_AFTER_THE_IMPORT, form, *paths)
+    assert "refused:" in printed
+    assert re.search(r"dgjit(\.|::)gemm", printed), printed
+    assert_same(torch.load(paths[2]), [model(x) for x in inputs])
+
+
+def test_stored_programs_still_find_their_schemas():
+    """A stored program names its ops and their arguments, and leaves out defaults.
+
+    So a line of `schemas.txt` may only gain keyword arguments with defaults, at its end, and a new op adds a line.
+    """
+    pinned = Path(__file__).with_name("schemas.txt").read_text(encoding="utf-8").splitlines()
+    assert sorted(str(op.op._schema) for op in OPS) == pinned
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, one small package is enough")
 def test_aot_inductor_gives_the_eager_results(tmp_path):
     samples = [sample for sample in SAMPLES if AOT_PASSES_DTYPES or not {"dtype", "out_dtype"} & set(sample.options)]
 
