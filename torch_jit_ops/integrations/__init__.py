@@ -1,0 +1,1 @@
+"""Ways into other libraries. Each module imports its library, so none is imported before it is needed."""

@@ -1,0 +1,45 @@
+"""Keeps the config of a transformers model true, so that FP8 data is never saved as if it needed no scales."""
+
+from typing import Any
+
+from torch import nn
+
+from ..registrations.scales import FP8
+from ._foreign_experts import AdoptedExperts, is_foreign_experts
+
+
+def _has_fp8(module: nn.Module, recurse: bool) -> bool:
+    return any(parameter.dtype in FP8 for parameter in module.parameters(recurse))
+
+
+def _float_layers(model: nn.Module) -> list[str]:
+    layers = {
+        name.replace(".base_layer", ""): _has_fp8(module, False)
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, (nn.Linear, AdoptedExperts)) or is_foreign_experts(module)
+    }
+    # The loader takes each name for a prefix.
+    quantized = [name for name, fp8 in layers.items() if fp8]
+    return [name + "$" * any(x.startswith(name) for x in quantized) for name, fp8 in layers.items() if not fp8]
+
+
+def record_quantization(model: nn.Module) -> None:
+    """Describe the FP8 layers in the `quantization_config` of the outermost transformers models."""
+    if "config" not in vars(model) or not hasattr(model, "save_pretrained"):
+        for child in model.children():
+            record_quantization(child)
+        return
+    config: Any = model.config
+    known = getattr(config, "quantization_config", None)
+    settings = known if isinstance(known, dict) else vars(known) if known is not None else None
+    if settings is not None and settings.get("quant_method") != "fp8":
+        return
+    if _has_fp8(model, True):
+        if settings is None:
+            settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+            config.quantization_config = settings
+        settings["modules_to_not_convert"] = _float_layers(model)
+    elif "hf_quantizer" in vars(model):
+        vars(model)["hf_quantizer"].remove_quantization_config(model)
+    elif settings is not None:
+        del config.quantization_config

@@ -1,0 +1,64 @@
+"""Which layers `convert` keeps out of FP8."""
+
+import dis
+import functools
+import inspect
+from collections.abc import Iterator
+
+from torch import nn
+
+_HEADS = ("lm_head", "embed_out", "output", "head", "classifier", "score")
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+@functools.cache
+def _weights_read_by(kind: type[nn.Module]) -> frozenset[str]:
+    """Each `name` in a `name.weight` of the class's `forward`, or of a method that it reaches."""
+    found, seen, waiting = set(), set(), ["forward"]
+    while waiting:
+        seen.add(name := waiting.pop())
+        for member in [vars(base)[name] for base in kind.__mro__ if name in vars(base)]:
+            function = inspect.unwrap(member.fget if isinstance(member, property) and member.fget else member)
+            codes = [function.__code__] if inspect.isfunction(function) else []
+            for code in codes:
+                codes += filter(inspect.iscode, code.co_consts)
+                waiting += set(code.co_names) - seen
+                if "weight" in code.co_names:
+                    words = [step.argval for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+                    for owner, word, then in zip(words, words[1:], words[2:], strict=False):
+                        if word == "weight" and isinstance(owner, str) and then not in ("device", "shape"):
+                            found.add(owner)
+    return frozenset(found)
+
+
+def _sensitive_below(module: nn.Module, is_root: bool) -> Iterator[nn.Module]:
+    children = dict(module.named_children())
+    if hasattr(type(module), "get_output_embeddings"):
+        head = module.get_output_embeddings()  # type: ignore[operator]
+        if isinstance(head, nn.Module):
+            yield from head.modules()
+    if is_root or hasattr(type(module), "get_output_embeddings"):
+        yield from [children[name] for name in _HEADS if name in children]
+    if "experts" in children:
+        yield from [part for name in _ROUTERS if name in children for part in children[name].modules()]
+    if read := _weights_read_by(type(module)):  # It would take FP8 data for the real values.
+        for name, part in module.named_modules():
+            if name and name.removesuffix(".base_layer").rpartition(".")[2] in read:
+                yield part
+
+
+def sensitive_layers(model: nn.Module) -> set[nn.Module]:
+    """Output heads, routers, and layers whose weight another module reads."""
+    return {layer for module in model.modules() for layer in _sensitive_below(module, module is model)}
+
+
+def adapter_layers(model: nn.Module) -> set[nn.Module]:
+    """What peft has put beside the layers that it wraps."""
+    return {
+        layer
+        for wrapper in model.modules()
+        if "base_layer" in wrapper._modules
+        for name, child in wrapper.named_children()
+        if name != "base_layer"
+        for layer in child.modules()
+    }
