@@ -12,14 +12,24 @@ from .support.backends import HAS_GPU
 from .support.processes import QUICK_INDUCTOR
 
 DOCS = Path(__file__).parent.parent / "docs"
+PAGES = [
+    "ops.md",
+    "fp8.md",
+    "experts.md",
+    "pytorch.md",
+    "custom-ops.md",
+    "layers.md",
+    "transformers.md",
+    "../README.md",
+]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["ops.md", "fp8.md", "experts.md", "pytorch.md", "custom-ops.md", "../README.md"])
+@pytest.mark.parametrize("page", PAGES)
 def test_examples_run(page, tmp_path):
     path = DOCS / page
     text = path.read_text(encoding="utf-8")
-    if HAS_GPU and torch.cuda.get_device_capability() < (8, 9) and "quantize(" in text:
+    if HAS_GPU and torch.cuda.get_device_capability() < (8, 9) and re.search(r"quantize\(|fp8=True", text):
         pytest.skip("FP8 needs sm_89")
     source = ""
     for example in EXAMPLE.finditer(text):  # Each keeps its line numbers, so a traceback gives the page's own.

@@ -16,7 +16,7 @@ from ..nn._classes import adopt, set_class
 from ..nn._foreign_experts import AdoptedExperts, is_foreign_experts
 from ..nn._selection import sensitive_layers
 from ..nn._storage import SCALE, Weights, is_plain_fp32, scale_by_rows
-from ..registrations.scales import FP8, check_scale
+from ..registrations.scales import FP8
 
 _STOCK_WAY = "Load it with FineGrainedFP8Config(dequantize=True), or with transformers' own kernels"
 
@@ -74,14 +74,9 @@ def _settle(path: str, layer: Weights, name: str) -> None:
         )
     weight.requires_grad_(False)
     scale.requires_grad_(False)
-    if type(scale) is nn.Parameter and not scale.is_meta:  # Neither sharded nor offloaded.
-        wide = scale.data.view(torch.float8_e8m0fnu).float() if scale.dtype == torch.uint8 else scale.data.float()
-        wide = wide.reshape(()) if wide.numel() == 1 and wide.dim() < 2 else wide
-        if type(weight) is nn.Parameter:
-            check_scale(
-                f"{path}.{name}{SCALE}", scale_by_rows(wide, weight.shape[-2], layer._weight_parts()[name]), weight
-            )
-        layer._store(name, weight, wide)
+    if type(scale) is nn.Parameter and type(weight) is nn.Parameter and not scale.is_meta:  # Not sharded or offloaded.
+        stored = scale.data.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale.data
+        layer._store(name, weight, layer._checked_scale(name, f"{path}.{name}{SCALE}", weight, stored))
 
 
 class FP8Quantizer(FineGrainedFP8HfQuantizer):
@@ -130,13 +125,13 @@ class FP8Quantizer(FineGrainedFP8HfQuantizer):
                 adopt(module, AdoptedExperts)
                 module._set_fp8(True)
                 module._hf_quantized_needs_local_tp = True
-                for key in module._weight_parts():  # The loader shards and offloads parameters only.
-                    setattr(module, key + SCALE, nn.Parameter(getattr(module, key + SCALE), requires_grad=False))
             else:
                 continue
             module.compute_dtype = dtype
-            if not self.pre_quantized:  # The loader casts a weight to its placeholder's dtype before it is quantised.
-                for key in module._weight_parts():
+            # The loader shards and offloads only parameters, and casts what it reads to the placeholder's dtype.
+            for key in module._weight_parts():
+                setattr(module, key + SCALE, nn.Parameter(getattr(module, key + SCALE).float()))
+                if not self.pre_quantized:
                     setattr(module, key, nn.Parameter(getattr(module, key).to(dtype)))
         convert(model)
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from ..registrations.scales import FP8
 from ._foreign_experts import AdoptedExperts, is_foreign_experts
+from ._storage import SCALE
 
 
 def _has_fp8(module: nn.Module, recurse: bool) -> bool:
@@ -21,6 +22,29 @@ def _float_layers(model: nn.Module) -> list[str]:
     # The loader takes each name for a prefix.
     quantized = [name for name, fp8 in layers.items() if fp8]
     return [name + "$" * any(x.startswith(name) for x in quantized) for name, fp8 in layers.items() if not fp8]
+
+
+def _split_scales_too(model: Any) -> None:
+    """`save_pretrained` splits stacked experts into a weight for each, and has to do the same to their scales."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange, WeightConverter
+
+    if not hasattr(WeightConverter, "copy"):  # In these releases the rule for a weight also matches its scale.
+        return
+    rules = getattr(model, "_weight_conversions", None)
+    if rules is None:
+        rules = [x for x in get_model_conversion_mapping(model, add_legacy=False) if not isinstance(x, PrefixChange)]
+    converters: list[Any] = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    known = [rule._original_target_patterns for rule in converters]
+    model._weight_conversions = list(rules)
+    for rule in converters:
+        sources, targets = [
+            [pattern.removesuffix("$") + SCALE for pattern in patterns]
+            for patterns in (rule._original_source_patterns, rule._original_target_patterns)
+        ]
+        if targets not in known and "experts" in targets[0] and all(x.endswith(".weight" + SCALE) for x in sources):
+            copy = rule.copy(sources, targets, operations=list(rule.operations))
+            model._weight_conversions.insert(model._weight_conversions.index(rule) + 1, copy)
 
 
 def record_quantization(model: nn.Module) -> None:
@@ -39,6 +63,8 @@ def record_quantization(model: nn.Module) -> None:
             settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
             config.quantization_config = settings
         settings["modules_to_not_convert"] = _float_layers(model)
+        if any(isinstance(module, AdoptedExperts) for module in model.modules()):
+            _split_scales_too(model)
     elif "hf_quantizer" in vars(model):
         vars(model)["hf_quantizer"].remove_quantization_config(model)
     elif settings is not None:

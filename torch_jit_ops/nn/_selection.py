@@ -38,10 +38,11 @@ def _sensitive_below(module: nn.Module, is_root: bool) -> Iterator[nn.Module]:
         if isinstance(head, nn.Module):
             yield from head.modules()
     if is_root or hasattr(type(module), "get_output_embeddings"):
-        yield from [children[name] for name in _HEADS if name in children]
+        yield from [getattr(children[name], "base_layer", children[name]) for name in _HEADS if name in children]
     if "experts" in children:
         yield from [part for name in _ROUTERS if name in children for part in children[name].modules()]
-    if read := _weights_read_by(type(module)):  # It would take FP8 data for the real values.
+    # A reader would take FP8 data for the real values. peft's wrappers read it only to merge, which raises.
+    if "base_layer" not in children and (read := _weights_read_by(type(module))):
         for name, part in module.named_modules():
             if name and name.removesuffix(".base_layer").rpartition(".")[2] in read:
                 yield part

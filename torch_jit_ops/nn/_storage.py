@@ -1,5 +1,6 @@
 """Weights that may be held as FP8 data with a scale: quantising, casting and loading them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from .. import ops
 from ..planning.problem import BLOCK
 from ..registrations.checks import FLOATS, check_dtype, check_shape
 from ..registrations.scales import FP8, SCALES, blocks_in, check_scale, dequantize
+from ._pickling import packed, unpacked
 
 SCALE = "_scale_inv"  # What checkpoints append to a weight's name. Despite the name, it is a multiplier.
 
@@ -51,15 +53,18 @@ class Weights(nn.Module):
     def _is_fp8(self) -> bool:
         return any(getattr(self, name).dtype in FP8 for name in self._weight_parts())
 
+    def _scale_shape(self, name: str, data: Tensor) -> tuple[int, ...]:
+        (*batch, rows, depth), parts = data.shape, self._weight_parts()[name]
+        return *batch, parts * blocks_in(rows // parts), blocks_in(depth)
+
     def _quantized(self, name: str, weight: Tensor) -> tuple[Tensor, Tensor]:
         check_dtype(name, weight.dtype, FLOATS)
         weight, parts = self._turned(weight.detach()), self._weight_parts()[name]
-        *batch, rows, depth = weight.shape
         data = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
-        scale = weight.new_empty((*batch, parts * blocks_in(rows // parts), blocks_in(depth)), dtype=torch.float32)
+        scale = weight.new_empty(self._scale_shape(name, weight), dtype=torch.float32)
         if not weight.is_meta:
             # An expert at a time, which bounds the temporaries.
-            for matrices in zip(weight, data, scale, strict=True) if batch else [(weight, data, scale)]:
+            for matrices in zip(weight, data, scale, strict=True) if weight.dim() > 2 else [(weight, data, scale)]:
                 for source, *targets in zip(*[matrix.chunk(parts) for matrix in matrices], strict=True):
                     for target, value in zip(targets, ops.quantize(source, (BLOCK, BLOCK)), strict=True):
                         target.copy_(value)
@@ -131,6 +136,24 @@ class Weights(nn.Module):
         self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device=device)).dtype
         return super()._apply(without_cast, recurse)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_parameters": packed(self._parameters)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_parameters": unpacked(state["_parameters"])})
+
+    def _checked_scale(self, name: str, key: str, weight: Tensor, scale: Tensor) -> Tensor:
+        """A checkpoint's scale in fp32, with no dimensions or with the weight's number."""
+        check_dtype(key, scale.dtype, SCALES)
+        if scale.dim() < weight.dim():
+            blocks = self._scale_shape(name, weight)
+            squeezed = 1 in blocks and scale.numel() == math.prod(blocks)  # As transformers 5.17 saves experts.
+            if scale.numel() != 1 and not squeezed:
+                raise ValueError(f"{key} has shape {list(scale.shape)}; expected {list(blocks)}")
+            scale = scale.reshape(blocks if squeezed else ())
+        check_scale(key, scale_by_rows(scale, weight.shape[-2], self._weight_parts()[name]), weight)
+        return scale.float()
+
     def _adapted(self, name: str, key: str, weight: Tensor | None, scale: Tensor | None) -> dict[str, Tensor]:
         """A checkpoint's entries for one weight, in the form that this module holds."""
         own = getattr(self, name)
@@ -146,9 +169,7 @@ class Weights(nn.Module):
         if scale is None:
             weight, scale = self._quantized(name, weight if own.is_meta else weight.to(own.device))
             return {key: weight, key + SCALE: scale}
-        check_dtype(key + SCALE, scale.dtype, SCALES)
-        scale = scale.float().reshape(()) if scale.numel() == 1 and scale.dim() < 2 else scale.float()
-        check_scale(key + SCALE, scale_by_rows(scale, weight.shape[-2], self._weight_parts()[name]), weight)
+        scale = self._checked_scale(name, key + SCALE, weight, scale)
         if own.dtype not in FP8:
             return {key: self._dequantized(name, weight, scale, own.dtype)}
         check_dtype(key, weight.dtype, (own.dtype,))
