@@ -191,6 +191,14 @@ def test_layers_compile_as_one_graph(fp8):
     assert all(distance(compiled[name], eager[name]) < IN_BF16 for name in eager)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+def test_layers_export(fp8):
+    model, inputs = convert(Block(), fp8=fp8).requires_grad_(False), (randn(16, HIDDEN), *routing())
+    program = torch.export.export(model, inputs)
+    assert set(program.state_dict) == set(model.state_dict())
+    assert_same(program.module()(*inputs), model(*inputs))
+
+
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [

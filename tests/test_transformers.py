@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 import types
 
 import pytest
@@ -150,6 +151,16 @@ def test_any_gate_gets_the_right_answer(name):
                 assert distance(ours(*inputs), wanted) < bound
             assert (calls["moe"], calls["grouped_gemm"]) == ((1, 0) if GATES[name][1] else (0, 2))
             convert(ours, fp8=True)
+
+
+@pytest.mark.skipif(
+    "has_post_expert_norm" not in inspect.signature(use_experts_implementation).parameters, reason="a later feature"
+)
+def test_a_norm_after_each_expert_gets_the_right_rows():
+    stock, inputs = _filled("clamped after"), (randn(16, HIDDEN), *routing())
+    stock.has_post_expert_norm, stock._apply_post_expert_norm = True, lambda rows, ids: rows * (1 + ids[:, None])
+    with torch.no_grad():
+        assert distance(convert(copy.deepcopy(stock))(*inputs), stock(*inputs)) < IN_BF16
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "up first"])

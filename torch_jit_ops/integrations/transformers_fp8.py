@@ -11,11 +11,12 @@ from transformers.quantizers.quantizers_utils import get_module_from_name, shoul
 
 from .. import ops
 from ..nn import FP8Linear, Linear, convert
+from ..nn._calls import is_plain_fp32
 from ..nn._checkpoints import record_quantization
 from ..nn._classes import adopt, set_class
 from ..nn._foreign_experts import AdoptedExperts, is_foreign_experts
 from ..nn._selection import sensitive_layers
-from ..nn._storage import SCALE, Weights, is_plain_fp32, scale_by_rows
+from ..nn._storage import SCALE, Weights, scale_by_rows
 from ..registrations.scales import FP8
 
 _STOCK_WAY = "Load it with FineGrainedFP8Config(dequantize=True), or with transformers' own kernels"
@@ -57,6 +58,17 @@ class _Quantize(stock.Fp8Quantize):
 
 def _fp8_layers(model: nn.Module) -> dict[str, Weights]:
     return {name: x for name, x in model.named_modules() if isinstance(x, Weights) and "compute_dtype" in vars(x)}
+
+
+def _expect_fp8(experts: Weights, block_size: Sequence[int] | None) -> None:
+    """Give experts on the meta device the placeholders that the checkpoint will fill."""
+    experts._set_fp8(True)
+    for name, parts in experts._weight_parts().items():
+        weight, scale = getattr(experts, name), getattr(experts, name + SCALE)
+        if block_size is None:
+            experts._store(name, weight, scale.new_empty(weight.shape[0], parts, 1))
+        elif block_size[0] == 1:
+            experts._store(name, weight, scale.new_empty(*weight.shape[:2], scale.shape[2]))
 
 
 def _settle(path: str, layer: Weights, name: str) -> None:
@@ -123,7 +135,7 @@ class FP8Quantizer(FineGrainedFP8HfQuantizer):
                 adopt(module, _GroupedLinear)
             elif is_foreign_experts(module) and should_convert_module(name, self.modules_to_not_convert):
                 adopt(module, AdoptedExperts)
-                module._set_fp8(True)
+                _expect_fp8(module, self.quantization_config.weight_block_size)
                 module._hf_quantized_needs_local_tp = True
             else:
                 continue

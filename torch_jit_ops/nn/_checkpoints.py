@@ -14,10 +14,11 @@ def _has_fp8(module: nn.Module, recurse: bool) -> bool:
 
 
 def _float_layers(model: nn.Module) -> list[str]:
+    """The modules that a loader would take for FP8 ones, but that are not."""
     layers = {
         name.replace(".base_layer", ""): _has_fp8(module, False)
         for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, (nn.Linear, AdoptedExperts)) or is_foreign_experts(module)
+        if isinstance(module, (nn.Linear, AdoptedExperts)) or is_foreign_experts(module) or name.endswith(".experts")
     }
     # The loader takes each name for a prefix.
     quantized = [name for name, fp8 in layers.items() if fp8]

@@ -27,7 +27,7 @@ def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
 
 
 @functools.cache
-def _joined(ours: type[nn.Module], theirs: type[nn.Module]) -> type[nn.Module]:
+def _joined(ours: Any, theirs: Any) -> type[nn.Module]:
     def reduce(self: nn.Module, _: int) -> Any:  # Pickle cannot find this class by name.
         return _blank, (ours, theirs), self.__getstate__()
 

@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -12,7 +13,7 @@ _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 @functools.cache
-def _weights_read_by(kind: type[nn.Module]) -> frozenset[str]:
+def _weights_read_by(kind: Any) -> frozenset[str]:
     """Each `name` in a `name.weight` of the class's `forward`, or of a method that it reaches."""
     found, seen, waiting = set(), set(), ["forward"]
     while waiting:

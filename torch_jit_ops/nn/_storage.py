@@ -191,8 +191,3 @@ class Weights(nn.Module):
                 self._store(name, getattr(self, name), own.new_empty(scale.shape, dtype=scale.dtype))
         state_dict.update(entries)  # This is the loader's own copy.
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def is_plain_fp32(x: Tensor) -> bool:
-    """FP8 products take 16-bit inputs, so a layer casts fp32 ones unless autocast will."""
-    return x.dtype is torch.float32 and (x.is_meta or not torch.is_autocast_enabled(x.device.type))

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ..ops import Activation
 from ..registrations.activations import GATED, POINTWISE, check_activation
 from ..registrations.checks import FLOATS, check_dtype
-from ._storage import SCALE, Weights, is_plain_fp32, scale_by_rows, scaled_by_part
+from ._calls import is_plain_fp32, member
+from ._storage import SCALE, Weights, scale_by_rows, scaled_by_part
 
 _moe = torch.ops.dgjit.moe.default
 
@@ -18,20 +19,20 @@ Projection = tuple[Tensor, Tensor | None, Tensor | None]  # A weight [E, N, K], 
 
 def projection(module: Any, name: str, has_bias: bool, transposed: bool = False) -> Projection:
     """`transposed` says that float weights are `[E, K, N]`. FP8 ones never are, since they are read along K."""
-    bias = getattr(module, name + "_bias") if has_bias else None
+    bias = member(module, name + "_bias") if has_bias else None
     if "parametrizations" in module._modules and "compute_dtype" in module.__dict__:
         # An adapter adds to real values, not to FP8 data, so the whole layer runs on dequantised weights.
-        steps = getattr(module.parametrizations, name, [])
+        steps: Any = getattr(module.parametrizations, name, [])
         data = steps.original if steps else getattr(module, name)
         weight = module._dequantized(name, data, getattr(module, name + SCALE), module.compute_dtype)
         weight = weight.mT if transposed else weight
         for step in steps:
             weight = step(weight).to(module.compute_dtype)
         return weight, None, bias
-    weight = getattr(module, name)
+    weight = member(module, name)
     if weight.itemsize > 1:
         return weight.mT if transposed else weight, None, bias
-    return weight, getattr(module, name + SCALE), bias
+    return weight, member(module, name + SCALE), bias
 
 
 def run_moe(

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..registrations.checks import FLOATS, check_dtype
-from ._storage import Weights, is_plain_fp32
+from ._calls import is_plain_fp32, member
+from ._storage import Weights
 
 _gemm = torch.ops.dgjit.gemm.default
 _fp8_linear = torch.ops.dgjit.fp8_linear.default
@@ -16,7 +17,7 @@ class Linear(Weights, nn.Linear):
     """`torch.nn.Linear` on `gemm`. It also loads an FP8 `weight` with its `weight_scale_inv`, by dequantising."""
 
     def forward(self, input: Tensor) -> Tensor:  # noqa: A002
-        return _gemm(input, self.weight.t(), self.bias)
+        return _gemm(input, member(self, "weight").t(), member(self, "bias"))
 
 
 class FP8Linear(Weights, nn.Linear):
@@ -56,9 +57,10 @@ class FP8Linear(Weights, nn.Linear):
             nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:  # noqa: A002
+        weight, scale, bias = member(self, "weight"), member(self, "weight_scale_inv"), member(self, "bias")
         if is_plain_fp32(input):
-            return _fp8_linear(input.bfloat16(), self.weight, self.weight_scale_inv, self.bias).float()
-        return _fp8_linear(input, self.weight, self.weight_scale_inv, self.bias)
+            return _fp8_linear(input.bfloat16(), weight, scale, bias).float()
+        return _fp8_linear(input, weight, scale, bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, trainable={self.trainable}"

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ..ops import GatedActivation
 from ..registrations.activations import GATED, check_activation
+from ._calls import is_plain_fp32, member
 from ._fusing import GATED_FORMS, activation_of, has_global_hooks, is_hooked
-from ._storage import is_plain_fp32
 from .linear import FP8Linear, Linear
 
 _gated_linear = torch.ops.dgjit.gated_linear.default
@@ -49,20 +49,22 @@ class GatedMLP(nn.Module):
 
     def _fused(self, x: Tensor) -> Tensor | None:
         """The input of `down_proj`, or None if the children have to be called."""
-        gate: Any = self.gate_proj
-        up: Any = self.up_proj
+        children: Any = self._modules
+        gate, up = children.get("gate_proj"), children.get("up_proj")
         kind = type(gate)
         if kind is not type(up) or (kind is not Linear and kind is not FP8Linear):
             return None
-        activation = GATED_FORMS.get(activation_of(self.act_fn) or "")
+        activation = GATED_FORMS.get(activation_of(children["act_fn"] if "act_fn" in children else self.act_fn) or "")
         if activation is None or is_hooked(gate) or is_hooked(up) or has_global_hooks():
             return None
-        w_gate, w_up = gate.weight, up.weight
-        if gate.bias is not None or up.bias is not None or w_gate.dtype != w_up.dtype or w_gate.shape != w_up.shape:
+        w_gate, w_up = member(gate, "weight"), member(up, "weight")
+        if member(gate, "bias") is not None or member(up, "bias") is not None:
+            return None
+        if w_gate.dtype != w_up.dtype or w_gate.shape != w_up.shape:
             return None
         if kind is Linear:
             return _gated_linear(x, w_gate, w_up, activation=activation)
-        gate_scale, up_scale = gate.weight_scale_inv, up.weight_scale_inv
+        gate_scale, up_scale = member(gate, "weight_scale_inv"), member(up, "weight_scale_inv")
         if gate_scale is None or up_scale is None:
             return None
         if is_plain_fp32(x):

@@ -1,0 +1,70 @@
+"""One rank of `test_nn_parallel.py`. It compares each way of distributing an MLP with the undistributed one."""
+
+import copy
+import datetime
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from torch_jit_ops.nn import GatedMLP, convert
+
+from .backends import DEVICE
+from .layers import BF16, HIDDEN, IN_BF16, ONE_FP8_PRODUCT, distance, randn
+
+
+def tensor_parallel(model, mesh):
+    plan = {"0.gate_proj": ColwiseParallel(), "0.up_proj": ColwiseParallel(), "0.down_proj": RowwiseParallel()}
+    return parallelize_module(model, mesh, plan)
+
+
+def fsdp(model, mesh):
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+WAYS = {"tp": tensor_parallel, "ddp": lambda model, _: nn.parallel.DistributedDataParallel(model), "fsdp": fsdp}
+PRECISIONS = (False, True, "training")
+
+
+def step(model, x):
+    x = x.clone().requires_grad_()
+    result = model(x)
+    result.float().square().sum().backward()
+    found = [result, x.grad, *[parameter.grad for parameter in model.parameters() if parameter.requires_grad]]
+    return [tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for tensor in found]
+
+
+def compare(way, fp8, mesh):
+    torch.manual_seed(0)
+    model = convert(nn.Sequential(GatedMLP(HIDDEN, HIDDEN, **BF16), nn.Linear(HIDDEN, HIDDEN, **BF16)), fp8=fp8)
+    x = randn(16, HIDDEN)
+    found, wanted = step(WAYS[way](copy.deepcopy(model), mesh), x), step(model, x)
+    distances = [distance(*pair) for pair in zip(found, wanted, strict=True)]
+    # Another rounding in 16 bits moves some values to a neighbouring FP8 number.
+    assert max(distances) < (ONE_FP8_PRODUCT if fp8 else IN_BF16), distances
+
+
+def main(folder, rank, ranks):
+    backend, timeout = "nccl" if DEVICE == "cuda" else "gloo", datetime.timedelta(seconds=60)
+    distributed.init_process_group(backend, f"file://{folder}/store", timeout, int(ranks), int(rank))
+    mesh, failures = init_device_mesh(DEVICE, (int(ranks),)), {}
+    for way in WAYS:
+        for fp8 in PRECISIONS:
+            try:
+                failures[f"{way} {fp8}"] = compare(way, fp8, mesh)
+            except Exception:
+                failures[f"{way} {fp8}"] = traceback.format_exc()
+    Path(folder, f"{rank}.json").write_text(json.dumps(failures))
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
