@@ -19,18 +19,20 @@ from torch_jit_ops.nn import GatedMLP, convert
 from .backends import DEVICE
 from .layers import BF16, HIDDEN, IN_BF16, ONE_FP8_PRODUCT, distance, randn
 
+# gloo cannot send FP8 tensors, so there each rank starts from its own, equal copy.
+SENDS = DEVICE == "cuda"
+
 
 def tensor_parallel(model, mesh):
     plan = {"0.gate_proj": ColwiseParallel(), "0.up_proj": ColwiseParallel(), "0.down_proj": RowwiseParallel()}
-    return parallelize_module(model, mesh, plan)
+    return parallelize_module(model, mesh, plan, src_data_rank=0 if SENDS else None)
 
 
-def fsdp(model, mesh):
-    fully_shard(model[0], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
-
-
-WAYS = {"tp": tensor_parallel, "ddp": lambda model, _: nn.parallel.DistributedDataParallel(model), "fsdp": fsdp}
+WAYS = {
+    "tp": tensor_parallel,
+    "ddp": lambda model, _: nn.parallel.DistributedDataParallel(model, init_sync=SENDS),
+    "fsdp": lambda model, mesh: fully_shard(model, mesh=mesh),
+}
 PRECISIONS = (False, True, "training")
 
 

@@ -116,10 +116,8 @@ class FP8Quantizer(FineGrainedFP8HfQuantizer):
         # The stock replacement would drop each expert module's own gate, biases and layout, so it does not see them.
         hidden = {name: module for name, module in model.named_modules() if is_foreign_experts(module)}
         if not self.pre_quantized:
-            kept = sensitive_layers(model)
-            hidden |= {
-                name: module for name, module in model.named_modules() if module in kept and type(module) is nn.Linear
-            }
+            kept = {module for module in sensitive_layers(model) if type(module) is nn.Linear}
+            hidden |= {name: x for name, x in model.named_modules() if x in kept or name.endswith(".experts")}
         slots = {name: get_module_from_name(model, name) for name in hidden}
         for parent, key in slots.values():
             parent._modules[key] = None

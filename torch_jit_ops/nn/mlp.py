@@ -54,7 +54,8 @@ class GatedMLP(nn.Module):
         kind = type(gate)
         if kind is not type(up) or (kind is not Linear and kind is not FP8Linear):
             return None
-        activation = GATED_FORMS.get(activation_of(children["act_fn"] if "act_fn" in children else self.act_fn) or "")
+        act_fn = children.get("act_fn")
+        activation = GATED_FORMS.get(activation_of(self.act_fn if act_fn is None else act_fn) or "")
         if activation is None or is_hooked(gate) or is_hooked(up) or has_global_hooks():
             return None
         w_gate, w_up = member(gate, "weight"), member(up, "weight")
