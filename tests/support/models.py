@@ -25,7 +25,10 @@ SIZES = {
     "topk_group": 1,
 }
 _LATENT = {"q_lora_rank": 128, "kv_lora_rank": 128, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 64}
-_SPECIAL = {"deepseek_v3": _LATENT | {"head_dim": 32}, "llama4_text": {"intermediate_size_mlp": INNER}}
+_SPECIAL = {
+    "deepseek_v3": _LATENT | {"head_dim": 32, "initializer_range": 0.02},
+    "llama4_text": {"intermediate_size_mlp": INNER},
+}
 
 
 def tiny_config(family, **changes):

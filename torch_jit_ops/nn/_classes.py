@@ -27,7 +27,7 @@ def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
 
 
 @functools.cache
-def _joined(ours: Any, theirs: Any) -> type[nn.Module]:
+def _joined(ours: type, theirs: Any) -> type[nn.Module]:
     def reduce(self: nn.Module, _: int) -> Any:  # Pickle cannot find this class by name.
         return _blank, (ours, theirs), self.__getstate__()
 
@@ -35,13 +35,14 @@ def _joined(ours: Any, theirs: Any) -> type[nn.Module]:
     return type(theirs.__name__, (ours, theirs), members)
 
 
-def _blank(ours: type[nn.Module], theirs: type[nn.Module]) -> nn.Module:
+def _blank(ours: type, theirs: type) -> nn.Module:
     return object.__new__(_joined(ours, theirs))
 
 
-def adopt(module: nn.Module, ours: type[nn.Module]) -> None:
+def adopt(module: nn.Module, ours: type) -> None:
     """Put the methods of `ours` before the module's own. It stays an instance of its class, under that name."""
-    set_class(module, _joined(ours, type(module)))
+    theirs: type = type(module)
+    set_class(module, _joined(ours, theirs))
 
 
 def is_adopted(module: nn.Module) -> bool:

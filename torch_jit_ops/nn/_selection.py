@@ -4,7 +4,6 @@ import dis
 import functools
 import inspect
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 
@@ -13,7 +12,7 @@ _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 @functools.cache
-def _weights_read_by(kind: Any) -> frozenset[str]:
+def _weights_read_by(kind: type) -> frozenset[str]:
     """Each `name` in a `name.weight` of the class's `forward`, or of a method that it reaches."""
     found, seen, waiting = set(), set(), ["forward"]
     while waiting:
@@ -34,16 +33,17 @@ def _weights_read_by(kind: Any) -> frozenset[str]:
 
 def _sensitive_below(module: nn.Module, is_root: bool) -> Iterator[nn.Module]:
     children = dict(module.named_children())
-    if hasattr(type(module), "get_output_embeddings"):
+    kind: type = type(module)
+    if hasattr(kind, "get_output_embeddings"):
         head = module.get_output_embeddings()  # type: ignore[operator]
         if isinstance(head, nn.Module):
             yield from head.modules()
-    if is_root or hasattr(type(module), "get_output_embeddings"):
+    if is_root or hasattr(kind, "get_output_embeddings"):
         yield from [getattr(children[name], "base_layer", children[name]) for name in _HEADS if name in children]
     if "experts" in children:
         yield from [part for name in _ROUTERS if name in children for part in children[name].modules()]
     # A reader would take FP8 data for the real values. peft's wrappers read it only to merge, which raises.
-    if "base_layer" not in children and (read := _weights_read_by(type(module))):
+    if "base_layer" not in children and (read := _weights_read_by(kind)):
         for name, part in module.named_modules():
             if name and name.removesuffix(".base_layer").rpartition(".")[2] in read:
                 yield part
