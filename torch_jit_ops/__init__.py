@@ -1,5 +1,6 @@
 """JIT-compiled GPU kernels as PyTorch ops. Importing registers `torch.ops.dgjit`, and touches no GPU."""
 
+from .integrations import _hooks
 from .ops import (
     fp8_linear,
     gated_linear,
@@ -36,6 +37,8 @@ from .runtime.settings import get_options, options, set_options
 from .warming import Layer, warmup
 
 __version__ = "0.1.0"
+
+_hooks.install()
 
 __all__ = [
     "CompiledKernel",

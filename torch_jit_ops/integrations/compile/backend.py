@@ -1,0 +1,94 @@
+"""The backend itself: Inductor with three passes."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from ...runtime.fingerprint import fingerprint
+from . import _inductor, policy, reporting
+from .activations import fuse_activations
+from .policy import Settings
+from .products import replace_products
+from .sums import fuse_biases, fuse_residuals
+
+
+def _fuses() -> bool:
+    return not _inductor.config.emulate_precision_casts  # That asks for each of eager's roundings.
+
+
+def _before_patterns(graph: Graph, settings: Settings) -> None:
+    """Before Inductor pads unaligned products. Batched ones wait, as its patterns may turn them into attention."""
+    if not _inductor.recomputes_unknown_ops():
+        replace_products(graph, settings, batched=False, last=False)
+
+
+def _before_partition(graph: Graph, settings: Settings) -> None:
+    """Forward and backward are still one graph, so the backward can take a pre-activation from a fused call."""
+    if not _inductor.recomputes_unknown_ops():
+        replace_products(graph, settings, last=False)
+        if _fuses():
+            fuse_biases(graph)
+            fuse_activations(graph, settings, may_save=True)
+
+
+def _after_partition(graph: Graph, settings: Settings) -> None:
+    """Residuals come last, so that they have no say in what is saved for the backward."""
+    replace_products(graph, settings)
+    if _fuses():
+        if _inductor.recomputes_unknown_ops():
+            fuse_biases(graph)
+            fuse_activations(graph, settings, may_save=False)
+        fuse_residuals(graph, settings)
+
+
+STEPS = {
+    "joint_custom_pre_pass": _before_patterns,
+    "joint_custom_post_pass": _before_partition,
+    "post_grad_custom_pre_pass": _after_partition,
+}
+
+
+@dataclass(frozen=True)
+class _Pass(_inductor.CustomGraphPass):
+    step: Callable[[Graph, Settings], None]
+    settings: Settings
+
+    def __call__(self, graph: Graph) -> None:
+        self.step(graph, self.settings)
+
+    def uuid(self) -> Hashable:
+        """Covers every file of this package. A report needs the passes to run, so then there is none."""
+        return None if reporting.OPEN else f"{fingerprint([self.step, policy.objection])} {self.settings}"
+
+
+class _Backend:
+    __name__ = "dgjit"
+
+    def __init__(self) -> None:
+        self._has_cuda_graphs = False
+
+    def __call__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        settings, others = Settings.split(options or {})
+        compiler: Any = _inductor.inductor(mode, others, {hook: _Pass(step, settings) for hook, step in STEPS.items()})
+        self._has_cuda_graphs |= compiler.config.get("triton.cudagraphs", _inductor.config.triton.cudagraphs)
+        # Tracing an op puts the ops' code in the caches' keys. That must not depend on whether an earlier graph hit.
+        torch.ops.dgjit.gemm(*[torch.empty(1, 1, device="meta")] * 2)
+        return compiler(module, inputs)
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset`."""
+        if self._has_cuda_graphs:
+            _inductor.reset_cuda_graphs()
+
+
+backend = _Backend()
