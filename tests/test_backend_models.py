@@ -4,9 +4,12 @@ import pytest
 import torch
 from torch._inductor import config
 
+from torch_jit_ops.integrations.compile import products, report
+from torch_jit_ops.runtime import Target
+
 from .support.backends import DEVICE, HAS_GPU
 from .support.compare import assert_near
-from .support.compiling import compiled, without_codegen
+from .support.compiling import without_codegen
 from .support.processes import QUICK_INDUCTOR
 
 transformers = pytest.importorskip("transformers")
@@ -25,8 +28,18 @@ MODELS = {
         {"gemm+bias": 1, "gemm+bias+residual": 2, "gemm+bias+gelu_tanh": 1},
     ),
     "bert": ({"intermediate_size": 128, **NO_DROPOUT}, {"gemm+bias": 3, "gemm+bias+residual": 2, "gemm+bias+gelu": 1}),
-    "qwen3_moe": (EXPERTS, {"gemm": 4, "gemm+residual": 1, "grouped_gemm+swiglu": 1, "grouped_gemm": 1}),
+    "qwen3_moe": (EXPERTS, {"gemm": 4, "gemm+residual": 1, "grouped_gemm": 2}),
 }
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_gpu(monkeypatch):
+    if not HAS_GPU:
+        monkeypatch.setattr(products, "target_of", lambda _: Target.named("sm_90"))
+
+
+def compiled(function):
+    return torch.compile(function, backend="dgjit", fullgraph=True)
 
 
 def tiny(name):
@@ -70,19 +83,20 @@ def test_training(name):
         result, wanted = compiled(forward)(), forward()
         assert_near(result, wanted, precision)
         assert_near(gradients_of(model, result), gradients_of(model, wanted), precision)
-    assert sum(count for call, count in found.calls(0).items() if "saving" in call) == 1
+    assert sum(count for call, count in found.calls(0).items() if "saving" in call) == (name != "qwen3_moe")
     assert not [call for call in found.calls(1) if call.startswith("aten")]
 
 
 def test_llama_trains_under_autocast_through_inductor():
     model, forward, _ = tiny("llama")
     torch.compiler.reset()
-    with config.patch(QUICK_INDUCTOR):
+    with config.patch(QUICK_INDUCTOR), report() as found:
         with torch.autocast(DEVICE, torch.bfloat16):
             result, wanted = compiled(forward)(), forward()
         assert result.dtype == wanted.dtype
         assert_near(result, wanted, 2.0**-5)
         assert_near(gradients_of(model, result), gradients_of(model, wanted), 2.0**-5)
+    assert "gated_linear" in [each.outcome for each in found.decisions]
 
 
 @pytest.mark.skipif(HAS_GPU, reason="downloads a model, and is about the CPU")

@@ -10,6 +10,7 @@ import torch
 from tqdm import tqdm
 
 from . import dense, layers, report
+from .apart import measure_apart
 from .case import Contest
 from .plot import plot
 from .precompile import precompile, processes_that_fit
@@ -77,10 +78,12 @@ def run(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     except OSError as error:
         parser.error(f"--out is not a usable folder: {error}")
     machine, failures = report.environment(), 0
-    precompile([case for suite in suites.values() for case in suite.cases], min(args.jobs, processes_that_fit()))
+    processes = min(args.jobs, processes_that_fit())
+    apart = iter(measure_apart([case for suite in suites.values() if suite.apart for case in suite.cases], processes))
+    precompile([case for suite in suites.values() if not suite.apart for case in suite.cases], processes)
     for name, suite in suites.items():
         gc.freeze()  # Each case starts with a collection, which need not walk through PyTorch's modules.
-        results = [measure(case) for case in tqdm(suite.cases, name, unit="case")]
+        results = [next(apart) if suite.apart else measure(case) for case in tqdm(suite.cases, name, unit="case")]
         gc.unfreeze()
         failures += sum(bool(result.errors) for result in results)
         print(report.write(args.out / name, suite, results, machine), flush=True)

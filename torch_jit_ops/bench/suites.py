@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import dense, experts, grouped, host, layers, startup
+import torch
+
+from . import dense, experts, grouped, host, layers, models, startup
 from .case import OWN, Case, Contest
 from .figures import Goal
 from .peers import COMPILED, CUBLAS
@@ -34,6 +36,7 @@ class Suite:
     title: str
     cases: Sequence[Case]
     goals: Sequence[Goal] = ()
+    apart: bool = False  # Each case gets a process of its own.
 
 
 def shaped(build: Callable[..., Contest], shapes: Iterable[Shape], group: str = "", *more: Any) -> list[Case]:
@@ -59,6 +62,21 @@ def _experts(title: str, fp8: bool, bounds: Sequence[float]) -> Suite:
     ]
     groups = dict.fromkeys(case.group for case in cases)
     return Suite(title, cases, [Goal("worst", *goal, COMPILED) for goal in zip([*bounds, 1, 1], groups, strict=True)])
+
+
+def _models(title: str, *rows: tuple[str, models.Workload, float]) -> Suite:
+    cases = [Case(str(workload), models.contest, (workload,), group) for group, workload, _ in rows]
+    return Suite(f"{title}, without the output head", cases, [Goal("worst", x, group) for group, _, x in rows], True)
+
+
+def _small_models(title: str, task: models.Task) -> Suite:
+    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
+    rows = [
+        (f"{model} {name}", models.Workload(model, task, 4, 8, 512, dtype), 1.0)
+        for model in ("gpt2", "bert")
+        for name, dtype in dtypes.items()
+    ]
+    return _models(title, *rows)
 
 
 _GROUPED_GOALS = [goal for own in OWN for goal in (Goal("mean", 1, subject=own), Goal("worst", 0.9, subject=own))]
@@ -132,4 +150,23 @@ SUITES = {
     ),
     "moe": _experts("moe in bf16", False, (1.6, 1.15, 1.15, 1.4)),
     "moe-fp8": _experts("moe with FP8 weights against the bf16 layer", True, (2, 2, 2, 2)),
+    "llama": _models(
+        "the layers of Llama 3 8B in bf16",
+        ("prefill", models.Workload("llama", "prefill", 2, 1, 4096), 1.03),
+        ("decoding", models.Workload("llama", "decoding", 4, graphs=True), 1.03),
+        ("decoding from the host", models.Workload("llama", "decoding", 2), 1.03),
+        ("training", models.Workload("llama", "training", 2, 2, 2048), 1.03),
+    ),
+    "llama-fp8": _models(
+        "the layers of Llama 3 8B in FP8 against bf16",
+        ("prefill", models.Workload("llama", "prefill", 2, 1, 4096, fp8=True), 1.35),
+        ("decoding", models.Workload("llama", "decoding", 4, fp8=True, graphs=True), 1.5),
+    ),
+    "qwen3-moe": _models(
+        "the layers of Qwen3-30B-A3B in bf16",
+        ("prefill", models.Workload("qwen3_moe", "prefill", 2, 1, 4096), 1.25),
+        ("decoding", models.Workload("qwen3_moe", "decoding", 3, graphs=True), 1.25),
+    ),
+    "gpt2-bert": _small_models("GPT-2 and BERT", "prefill"),
+    "gpt2-bert-training": _small_models("training GPT-2 and BERT", "training"),
 }

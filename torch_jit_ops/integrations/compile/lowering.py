@@ -10,16 +10,19 @@ from . import _inductor
 from ._inductor import V, ir
 
 
-class _LaterResult(ir.Buffer):
-    """A result after the first, which is the call's own buffer."""
+class _LaterResult(ir.InputsKernel):
+    """A result after the first, which is the call's own buffer. Inductor takes only a kernel's buffer as computed."""
 
     def __init__(self, call: "_DirectCall", like: Tensor) -> None:
-        super().__init__(name=None, layout=_inductor.layout_of(like))
+        super().__init__(name=None, layout=_inductor.layout_of(like), inputs=[])
         self.call = call
         self.name = V.graph.register_buffer(self)
 
     def get_defining_op(self) -> "_DirectCall":
         return self.call
+
+    def get_operation_name(self) -> str:
+        return self.call.get_operation_name()
 
     def should_allocate(self) -> bool:
         return True
