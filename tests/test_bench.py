@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,12 +12,14 @@ import torch
 
 import torch_jit_ops
 from torch_jit_ops.__main__ import main
-from torch_jit_ops.bench import command, dense, experts, grouped, host, peers, report, timing
+from torch_jit_ops.bench import command, dense, experts, grouped, host, models, peers, report, timing
+from torch_jit_ops.bench.apart import measure_apart
 from torch_jit_ops.bench.case import OURS, OWN, Case, Contest, Result, Rival, copies_needed, worst_row_error
 from torch_jit_ops.bench.figures import Goal, figure, summarize
 from torch_jit_ops.bench.suites import SUITES
 
 from .support.backends import needs_gpu
+from .support.compiling import without_codegen
 
 
 class StrictDeepGemm:
@@ -91,6 +95,42 @@ def test_host_cases_are_timed(case, monkeypatch):
     result = timing.measure(case, "cpu")
     assert (result.errors, result.dropped) == ([], {})
     assert result.time(OURS) > 0
+
+
+TINY_MODEL = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 16}
+TINY_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("suite", "group"),
+    [("llama", "training"), ("llama-fp8", "decoding"), ("qwen3-moe", "decoding"), ("gpt2-bert-training", "bert fp32")],
+)
+def test_model_cases_are_checked_and_timed(suite, group, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(models, "REST_FACTOR", 0)
+    (case,) = [case for case in SUITES[suite].cases if case.group == group]
+    (workload,) = case.args
+    sizes = TINY_MODEL | (TINY_EXPERTS if suite == "qwen3-moe" else {})
+    workload = replace(workload, layers=1, tokens=min(workload.tokens, 8), sizes=sizes)
+    with without_codegen():
+        result = timing.measure(replace(case, args=(workload, [{"dgjit.force": True}])), "cpu")
+    assert (result.errors, result.dropped) == ([], {})
+    assert list(result.times) == [OURS, peers.COMPILED, models.EAGER]
+
+
+def crashing(_):
+    os._exit(3)
+
+
+def timed_by_its_process(_):
+    return Contest([Rival(OURS, lambda _: torch.ones(2))], lambda: torch.ones(2), timer=lambda *_: os.getpid() / 1e6)
+
+
+def test_a_case_that_crashes_its_process_does_not_stop_the_others():
+    crashed, timed = measure_apart([Case("a", crashing), Case("b", timed_by_its_process)], 2, "cpu")
+    assert crashed.errors == ["its process died or hung; the status is 3"]
+    assert (timed.label, timed.errors) == ("b", [])
+    assert round(timed.time(OURS)) not in (0, os.getpid())
 
 
 def test_a_bad_peer_is_dropped_while_our_failure_is_an_error():
@@ -176,6 +216,14 @@ def test_each_suite_gets_a_table_json_and_a_plot(tmp_path, capsys):
     assert "| at least 0.97 | 0.500 | missed |" in page
     assert json.loads((tmp_path / "gemm-fp16.json").read_text())["environment"] == report.environment()
     assert (tmp_path / "fp8.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_model_suites_compile_together(pretended, monkeypatch, tmp_path):
+    batches = []
+    monkeypatch.setattr(command, "measure_apart", lambda cases, _: batches.append(cases) or [RESULTS[0]] * len(cases))
+    assert main(["bench", "llama", "odd", "qwen3-moe", "--out", str(tmp_path)]) == 0
+    assert batches == [[*SUITES["llama"].cases, *SUITES["qwen3-moe"].cases]]
+    assert ["| a |" in (tmp_path / f"{name}.md").read_text() for name in ("odd", "qwen3-moe")] == [False, True]
 
 
 def test_our_error_sets_the_status_and_a_missing_matplotlib_is_named(pretended, monkeypatch, tmp_path, capsys):

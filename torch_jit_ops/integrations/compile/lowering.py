@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Node
 
+from ...registrations.checks import known
 from ...runtime import JitOp
 from . import _inductor
 from ._inductor import V, ir
@@ -61,10 +63,18 @@ class _DirectCall(ir.ExternKernelOut):
             wrapper.writeline(f"del {buffer.get_name()}")
 
 
+def _can_call_directly(op: JitOp, node: Node) -> bool:
+    if V.graph.cpp_wrapper or V.graph.fx_wrapper or V.graph.aot_mode:  # Only a Python wrapper can call `into`.
+        return False
+    if node.target is not op.op or "val" not in node.meta:  # Inductor is lowering a pattern.
+        return False
+    results = node.meta["val"]
+    # An expanded result is no buffer to write to, or to reuse.
+    return isinstance(results, Tensor) or not any(known(stride == 0) for x in results for stride in x.stride())
+
+
 def lower(op: JitOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    node = V.graph.current_node
-    # Only a Python wrapper can call `into`. The node is another one while Inductor lowers a pattern.
-    if V.graph.cpp_wrapper or V.graph.fx_wrapper or V.graph.aot_mode or node.target is not op.op:
+    if not _can_call_directly(op, node := V.graph.current_node):
         return _inductor.fallback_handler(op.op, add_to_fallback_set=False)(*args, **kwargs)
     args, results = op.signature.join(args, kwargs), node.meta["val"]
     if "eager_input_vals" not in node.meta:  # Otherwise Inductor has restored the strides that were traced.
