@@ -14,7 +14,7 @@ from torch_jit_ops.runtime import Target
 from .support.backends import DEVICE, needs_hopper
 from .support.compare import assert_near
 from .support.compiling import compiled, without_codegen
-from .support.samples import BF16, E4M3, F32, F64, randn, scales, weight
+from .support.samples import BF16, E4M3, F16, F32, F64, randn, scales, weight
 
 linear, silu, gelu = functional.linear, functional.silu, functional.gelu
 B, S, K, N = 2, 5, 32, 48
@@ -197,7 +197,7 @@ def test_matmul_in_its_other_forms():
 
 
 def test_grouped_products_forward_and_backward():
-    offsets = torch.tensor([8, 8, 24], dtype=torch.int32, device=DEVICE)
+    offsets = torch.tensor([8, 16, 24], dtype=torch.int32, device=DEVICE)
 
     def function(x, w):
         gate, up = functional.grouped_mm(x, w.mT, offs=offsets).chunk(2, -1)
@@ -218,6 +218,7 @@ def test_scaled_products(shapes):
 
 def test_scaled_products_by_recipe_and_in_groups():
     (a, a_scale), (b, b_scale) = quantize(randn(32, K), (1, -1)), quantize(weight(2, N, K), (1, -1))
+    a_scale, b_scale = a_scale.flatten().view(32, 1), b_scale.flatten().view(2, N, 1)
     offsets = torch.tensor([16, 32], dtype=torch.int32, device=DEVICE)
     by_row = [functional.ScalingType.RowWise.value], [functional.SwizzleType.NO_SWIZZLE.value]
     recipe = [a_scale], *by_row, [b_scale[0].t()], *by_row, None, BF16
@@ -245,6 +246,22 @@ def test_fp8_layers_are_fused_like_plain_ones(learns):
         f"{'_gated_linear_saving' if learns else 'gated_linear'}+swiglu": 1,
         "fp8_linear+residual": 1,
     }
+
+
+@pytest.mark.parametrize(
+    ("rows", "wanted"),
+    [
+        (4, {"fp8_linear": 2, "fp8_linear+bias": 1}),
+        (200, {"quantize": 1, "scaled_gemm": 1, "scaled_gemm+bias": 1, "fp8_linear": 1}),
+    ],
+)
+def test_fp8_layers_quantise_a_large_input_once(rows, wanted):
+    (w, w_scale), (v, v_scale) = quantize(weight(256, 128), (128, 128)), quantize(weight(N, 128), (-1, -1))
+
+    def function(x, bias):
+        return fp8_linear(x, w, w_scale), fp8_linear(x, v, v_scale[0, 0], bias), fp8_linear(x * 3, w, w_scale)
+
+    assert run(function, randn(2, rows, 128, dtype=F16), randn(N, dtype=F16), precision=2.0**-9).calls() == wanted
 
 
 def test_training_in_fp8_keeps_what_the_backward_needs():

@@ -79,6 +79,16 @@ def test_training_in_fp8_gives_eager_bits():
     assert_same([result, gradients(result, tensors)], [wanted, gradients(wanted, tensors)])
 
 
+def test_a_subgraph_calls_the_ops_directly():
+    def function(flag, x, w):
+        return torch.cond(flag, lambda: functional.linear(x, w).relu(), lambda: x @ w)
+
+    x, w = randn(8, 64, dtype=F32), weight(64, 64, dtype=F32)
+    result, code = run_and_get_code(compiled(function), torch.tensor(True), x, w)
+    assert_near(result, functional.linear(x, w).relu(), 2.0**-17)
+    assert [name for name, _ in direct_calls(code)] == ["gemm"] * 2
+
+
 def test_a_cpp_wrapper_makes_the_ordinary_call():
     x, w = randn(8, 64, dtype=F32).cpu(), weight(64, 64, dtype=F32).cpu()  # On a GPU it needs a CUDA toolkit.
     function = compiled(lambda x, w: functional.linear(x, w).relu(), {"cpp_wrapper": True, "dgjit.force": True})

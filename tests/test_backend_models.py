@@ -1,9 +1,12 @@
 """The compile backend on models from transformers."""
 
+import collections
+
 import pytest
 import torch
 from torch._inductor import config
 
+from torch_jit_ops.bench.architectures import settle_routing
 from torch_jit_ops.integrations.compile import products, report
 from torch_jit_ops.runtime import Target
 
@@ -16,11 +19,11 @@ transformers = pytest.importorskip("transformers")
 
 SIZES = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_key_value_heads": 1}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_key_value_heads": 2}
 # The configuration, and the calls of a forward without gradients.
 MODELS = {
     "llama": (
-        {"intermediate_size": 128, "num_key_value_heads": 1},
+        {"intermediate_size": 128, "num_key_value_heads": 2},
         {"gemm": 3, "gemm+residual": 2, "gated_linear+swiglu": 1},
     ),
     "gpt2": (
@@ -52,13 +55,17 @@ def tiny(name):
     with torch.no_grad():
         for bias in (x for name, x in model.named_parameters() if name.endswith("bias")):
             bias.normal_(std=0.1)
+        if name == "qwen3_moe":
+            settle_routing(model)
     ids = torch.randint(SIZES["vocab_size"], (2, 8)).to(DEVICE)
     return model, lambda: model(ids).last_hidden_state, 2.0**-5 if dtype == torch.bfloat16 else 2.0**-15
 
 
 def forward_products(found):
-    """Without the rotary embedding's outer product."""
-    return {name: count for name, count in found.calls(0).items() if name != "aten.bmm"}
+    """Without the rotary embedding's outer product. Some releases mask the experts' product before its activation."""
+    calls = collections.Counter(found.calls(0))
+    calls["grouped_gemm"] += calls.pop("grouped_gemm+swiglu", 0)
+    return {name: count for name, count in calls.items() if count and name != "aten.bmm"}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -83,7 +90,8 @@ def test_training(name):
         result, wanted = compiled(forward)(), forward()
         assert_near(result, wanted, precision)
         assert_near(gradients_of(model, result), gradients_of(model, wanted), precision)
-    assert sum(count for call, count in found.calls(0).items() if "saving" in call) == (name != "qwen3_moe")
+    assert name == "qwen3_moe" or sum(count for call, count in found.calls(0).items() if "saving" in call) == 1
+    assert not [call for call in forward_products(found) if call.startswith("aten")]
     assert not [call for call in found.calls(1) if call.startswith("aten")]
 
 

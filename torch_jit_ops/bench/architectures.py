@@ -28,7 +28,7 @@ def transformers() -> Any:
     return importlib.import_module("transformers")
 
 
-def _settle_routing(model: Any) -> None:
+def settle_routing(model: Any) -> None:
     """Give each token random experts that no rounding can change, so that two results can be compared.
 
     The routers read the first channels alone. These hold a shuffled ladder for each token, and no layer writes them.
@@ -50,7 +50,7 @@ def build(name: str, layers: int, dtype: torch.dtype, device: str, **sizes: Any)
         model = transformers().AutoModel.from_config(config, dtype=dtype).eval()
         model.get_input_embeddings().weight.normal_()
         if name == "qwen3_moe":
-            _settle_routing(model)
+            settle_routing(model)
     return model
 
 

@@ -12,6 +12,7 @@ from . import _inductor, policy, reporting
 from .activations import fuse_activations
 from .policy import Settings
 from .products import replace_products
+from .siblings import share_quantized_inputs
 from .sums import fuse_biases, fuse_residuals
 
 
@@ -42,6 +43,8 @@ def _after_partition(graph: Graph, settings: Settings) -> None:
             fuse_biases(graph)
             fuse_activations(graph, settings, may_save=False)
         fuse_residuals(graph, settings)
+    if settings.siblings:
+        share_quantized_inputs(graph)
 
 
 STEPS = {

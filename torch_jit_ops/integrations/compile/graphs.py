@@ -57,6 +57,14 @@ def keeps_rows(node: Node) -> bool:
     return is_contiguous(after) and after.dim() > 0 and same_sizes(before.shape[-1:], after.shape[-1:])
 
 
+def origin(x: Node) -> tuple[Any, ...]:
+    """Equal for two operands of one shape that are the same values, reshaped and cast separately."""
+    source: Any = x.args[0] if x.args else None
+    if x.target in (*RESHAPES, *COPIES):
+        return origin(source)
+    return (*origin(source), x.args[1]) if x.target is CONVERT else (x,)
+
+
 def is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
@@ -108,6 +116,12 @@ class Builder:
     def size(self, x: Node, dim: int) -> Node | int:
         size = value(x).shape[dim]
         return size if isinstance(size, int) else self(aten.sym_size.int, x, dim % value(x).dim())
+
+    def turned(self, x: Any) -> Node:
+        """The transpose of a matrix. A 0-d scale is its own."""
+        if x.target is aten.permute.default and list(x.args[1]) == [1, 0]:
+            return x.args[0]
+        return self(aten.permute.default, x, [1, 0]) if value(x).dim() else x
 
     def reshape(self, x: Node, sizes: Sequence[Any] | None) -> Node:
         return x if sizes is None else self(aten.reshape.default, x, list(sizes))

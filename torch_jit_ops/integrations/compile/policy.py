@@ -51,6 +51,7 @@ class Settings:
     activations: bool = True
     gates: bool = True  # Gate and up projections in one launch.
     saving: bool = True  # Both of these in training too, where the launch also stores the pre-activation.
+    siblings: bool = True  # FP8 layers that read one input quantise it once.
     residuals: str = "always"  # Or "alone": only a sum that would be a kernel of its own. Or "never".
     accumulate: str = "always"  # The same, for the sum of two products, such as the input gradients of siblings.
 
