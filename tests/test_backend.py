@@ -100,6 +100,7 @@ def test_a_gated_mlp_trains_with_two_launches_forward(dynamic):
     assert found.calls(0) == {"_gated_linear_saving+swiglu": 1, "gemm+residual": 1}
     assert found.calls(1) == {"gemm": 4, "gemm+residual": 2}
     assert not any("cat" in str(node.target) for graph in found.graphs for node in graph.nodes)
+    assert not any("clone" in str(node.target) for node in found.graphs[0].nodes)
 
 
 def test_autocast_keeps_an_fp32_stream():

@@ -139,7 +139,8 @@ PROGRAM = """
     first = torch.compile(lambda x: (x @ x).relu(), backend="dgjit", options={options})(x)
     torch.compile(lambda x, w: x @ w, backend="dgjit", options={options})(first, w).backward(x)
     counters = torch._dynamo.utils.counters
-    print(w.grad[0, 0].item(), counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"])
+    hits = counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]
+    print(w.grad[0, 0].item(), *hits)
 """
 
 

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from .case import Case, Result
 from .timing import Run, describe
 
-PATIENCE_SECONDS = 900
+PATIENCE_SECONDS, EXIT_SECONDS = 900, 5
 
 
 def time_rivals(run: Run) -> None:
@@ -60,7 +60,7 @@ class _Worker:
                 self.result = self.pipe.recv()
                 return
         self.failed = True
-        self.stop()
+        self.stop(time.monotonic() + EXIT_SECONDS)
         self.result.errors.append(f"its process died or hung; the status is {self.process.exitcode}")
 
     def finish(self) -> None:
@@ -69,7 +69,8 @@ class _Worker:
                 self.pipe.send(None)
             self.receive(time.monotonic() + PATIENCE_SECONDS)
 
-    def stop(self) -> None:
+    def stop(self, deadline: float) -> None:
+        self.process.join(max(deadline - time.monotonic(), 0))
         self.process.kill()
         self.process.join()
 
@@ -89,8 +90,9 @@ def measure_apart(
                 worker.finish()
         finally:
             for worker in workers:
-                worker.process.kill()  # All first, since each takes a while to release the GPU.
+                worker.pipe.close()
+            deadline = time.monotonic() + EXIT_SECONDS
             for worker in workers:
-                worker.stop()
+                worker.stop(deadline)
         results += [worker.result for worker in workers]
     return results

@@ -46,8 +46,9 @@ def _fuse_pair(gate: Product, up: Product, activation: str, saving: bool) -> tup
         return emit(add, "gated_linear", given), []
     node = emit(add, SAVING["gated_linear"], given)
     result, saved = (add(operator.getitem, node, i) for i in range(2))
-    width = add.size(result, -1)
-    halves = [add(aten.slice.Tensor, saved, -1, *ends) for ends in ((0, width), (width, add.size(saved, -1)))]
+    width, end = add.size(result, -1), add.size(saved, -1)
+    add.meta["partitioner_tag"] = "must_be_in_backward"  # Or the forward might copy the halves, to save them apart.
+    halves = [add(aten.slice.Tensor, saved, -1, *ends) for ends in ((0, width), (width, end))]
     # The copies keep the strides that later nodes were traced with. Inductor merges them into their readers.
     return result, [add(aten.clone.default, half, memory_format=torch.contiguous_format) for half in halves]
 
