@@ -87,17 +87,19 @@ class _Work:
 
 
 def _read(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The vectors make one row together, since the gradient of a key's bias is nothing but rounding."""
-    vectors = [x for x in tensors if x.dim() == 1]
-    return [
-        x.detach().float() for x in [*[x for x in tensors if x.dim() > 1], *([torch.cat(vectors)] if vectors else [])]
-    ]
+    """A gradient is one row, and the vectors' are one together: that of a key's bias is nothing but rounding."""
+    hidden, *grads = (x.detach().float() for x in tensors)
+    vectors = [x for x in grads if x.dim() == 1]
+    return [hidden, *[x.flatten() for x in grads if x.dim() > 1], *([torch.cat(vectors)] if vectors else [])]
 
 
 def _contenders(workload: Workload, model: Any) -> tuple[Any, dict[str, Any]]:
     """Our model, and the variants of the peers' model."""
     if workload.fp8:
-        return importlib.import_module("..nn", __package__).convert(copy.deepcopy(model), fp8=True), {"": model}
+        convert = importlib.import_module("..nn", __package__).convert
+        ours = convert(copy.deepcopy(model), fp8=True)
+        model.load_state_dict(convert(copy.deepcopy(ours), revert=True).state_dict())  # The same weights, in 16 bits.
+        return ours, {"": model}
     if workload.model != "qwen3_moe":
         return model, {"": model}
     stock = ["grouped_mm", *["batched_mm"] * (workload.task == "decoding")]  # `generate` decodes with the second.
@@ -107,7 +109,7 @@ def _contenders(workload: Workload, model: Any) -> tuple[Any, dict[str, Any]]:
 def contest(device: str, workload: Workload, variants: Sequence[Mapping[str, Any]] = ({},)) -> Contest:
     """Each of `variants` gives the backend's options for one rival of ours."""
     model = architectures.build(workload.model, workload.layers, workload.dtype, device, **workload.sizes)
-    work, (ours, theirs) = _Work(workload, model, device), _contenders(workload, model)
+    (ours, theirs), work = _contenders(workload, model), _Work(workload, model, device)
     mode: dict[str, Any] = GRAPHS if workload.graphs and device == "cuda" else {}
     compiled = functools.partial(torch.compile, dynamic=False)
     models: dict[tuple[str, str], Any] = {}
