@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ..nn import convert
 from . import architectures
 from .case import OURS, QUANTIZED, Contest, Rival
 from .peers import COMPILED
@@ -96,7 +96,6 @@ def _read(tensors: Sequence[Tensor]) -> list[Tensor]:
 def _contenders(workload: Workload, model: Any) -> tuple[Any, dict[str, Any]]:
     """Our model, and the variants of the peers' model."""
     if workload.fp8:
-        convert = importlib.import_module("..nn", __package__).convert
         ours = convert(copy.deepcopy(model), fp8=True)
         model.load_state_dict(convert(copy.deepcopy(ours), revert=True).state_dict())  # The same weights, in 16 bits.
         return ours, {"": model}
