@@ -10,6 +10,13 @@ from .problem import Factor, Problem, simplify
 from .quantize import quantized, require_fp8
 
 
+def _precision(problem: Problem) -> str:
+    """How fp32 is multiplied: as "tf32", on bf16 "planes", or by "ieee" arithmetic."""
+    if problem.a.values.dtype != torch.float32:
+        return "ieee"
+    return "tf32" if fp32_matmul_precision() == "tf32" else "planes" if planes.pay(problem) else "ieee"
+
+
 def plan_product(problem: Problem) -> list[Launch]:
     """The launches that compute `problem` under the options in force."""
     out, launches = problem.out, list[Launch]()
@@ -25,8 +32,8 @@ def plan_product(problem: Problem) -> list[Launch]:
     elif problem.quantizes and (problem.groups or not choice.quantizes_in_place(problem)):
         problem = problem._replace(a=quantized(problem.a.values, 1, launches))
     sms = min(out.target.sms, options.max_sms or out.target.sms)
-    precision = "tf32" if problem.a.values.dtype == torch.float32 and fp32_matmul_precision() == "tf32" else "ieee"
-    in_planes = problem.a.values.dtype == torch.float32 and precision == "ieee" and choice.is_hopper(problem, options)
-    for piece in planes.with_planes(problem, launches) if in_planes and planes.suits(problem, options) else [problem]:
+    precision = _precision(problem)
+    apart = precision == "planes" and choice.is_hopper(problem, options) and planes.pay_apart(problem, options)
+    for piece in planes.with_planes(problem, launches) if apart else [problem]:
         launches += launches_for(piece, choice.choose(piece, sms, options, precision), sms, precision)
     return launches

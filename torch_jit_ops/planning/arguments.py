@@ -1,7 +1,8 @@
 """The arguments that both GEMM kernels take, from a problem and a choice."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -13,6 +14,7 @@ from . import layouts
 from .problem import Branch, Factor, Problem
 from .tiles import Choice, Tile
 
+_BARE: Any = Packed(Operand(None, None, None, None, Constant(False)))
 _NOT_SAVED = Output(None, None, None, None)
 _RESULTS = {getattr(torch, name): Constant(getattr(tl, name)) for name in ("bfloat16", "float16", "float32", "float64")}
 
@@ -23,6 +25,11 @@ class Block(NamedTuple):
     rows: int
     cols: int
     windowed: bool
+
+
+@functools.cache
+def _constants(*values: int) -> tuple[Constant, ...]:
+    return tuple(map(Constant, values))
 
 
 def step_depth(problem: Problem, tile: Tile) -> int:
@@ -60,7 +67,7 @@ def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule
     vector = ALIGNMENT // b.dtype.itemsize if pointers or problem.sources else 1
     a_turned = pointers and layouts.is_transposed(a)
     sizes = Int(m, vector if a_turned else 1), Int(n, 8), Int(k, 1 if a_turned and layouts.is_transposed(b) else vector)
-    shape = Constant(tile.rows), Constant(cols), Constant(step_depth(problem, tile))
+    shape = _constants(tile.rows, cols, step_depth(problem, tile))
     return Schedule(
         *sizes, tuple(map(Int, batch)), Int(choice.band), split, row_tiles, k_bounds, anywhere, *shape
     ), count
@@ -68,6 +75,8 @@ def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule
 
 def operand(factor: Factor, pointers: bool, quantize: bool = False, sources: TensorSpec | None = None) -> Operand:
     pointers = pointers or factor.planes is not None
+    if not (pointers or quantize or factor.scale):
+        return _BARE
     scale = factor.scale and Scale(layouts.any_strides(factor.scale), Constant(factor.block))
     step, final = (scale, None) if scale and factor.stepped else (None, scale)
     return Operand(layouts.matrix(factor.values) if pointers else None, sources, step, final, Constant(quantize))

@@ -56,9 +56,11 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Laun
     short = 0 if lane.transposed or problem.has_row_groups else m % tile.rows
     maps = _map(view, lane, 0 if short == m or problem.sources else None), _map(view, lane, short), b_maps
     cluster = 1 + choice.paired
-    prefetch, lead, streams = (48 if shares_sm else 32) * 1024, 4, int(m <= 256)
-    if choice.prefetch >= 0:
-        prefetch, lead, streams = choice.prefetch * 1024, choice.lead, choice.streams
+    # Weights that one wave of blocks reads are not worth keeping in L2.
+    rows = problem.groups.expected if problem.groups and problem.has_row_groups else m
+    streams = rows <= (512 if problem.extents[2] >= 1024 else 256)
+    # A split tile ends with a merge, during which the next kernel has time to start.
+    prefetch, lead = (48 if shares_sm else 32) * 1024, 4 * (choice.ways == 1)
     feed = Feed(
         view.steps,
         b_steps,
@@ -67,7 +69,7 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Laun
         Int(cluster),
         None if problem.groups else Int(prefetch // (tile.cols * tile.depth)),
         Int(lead),
-        Int(streams),
+        Int(int(streams)),
     )
     a = arguments.operand(problem.a, problem.sources is not None, problem.quantizes, problem.sources)
     return Launch(

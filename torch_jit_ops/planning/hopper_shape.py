@@ -32,6 +32,9 @@ class Source(NamedTuple):
     in_planes: bool
 
 
+_QUANTIZED = Source(torch.float8_e4m3fn, False, 1, False)
+
+
 def _lane(source: Source, rows: int, depth: int, start: int, windowed: bool, scales: tuple[int, int]) -> Lane:
     size = source.dtype.itemsize
     run = math.gcd(rows * size, 128) if source.transposed else 128
@@ -40,7 +43,7 @@ def _lane(source: Source, rows: int, depth: int, start: int, windowed: bool, sca
     return Lane(element, size, rows, start, run, boxes, rows * depth // boxes, source.transposed, windowed, *scales)
 
 
-def _instructions(tile: HopperTile, a: Lane, b: tuple[Lane, ...], chunk: int, widest: int) -> tuple[Instruction, ...]:
+def _instructions(tile: HopperTile, a: Lane, b: list[Lane], chunk: int, widest: int) -> tuple[Instruction, ...]:
     found: list[Instruction] = []
     for lane in b:
         left, right = (lane, a) if tile.swap else (a, lane)
@@ -55,6 +58,30 @@ def ring_bytes(shape: Shape) -> int:
     return shape.stages * (shape.stage_bytes + shape.scale_bytes + BARRIER_BYTES.value)
 
 
+def _staging(tile: HopperTile, right: int, out_size: int) -> tuple[int, int]:
+    """The right rows in a chunk, and a role's buffers for chunks on their way out. Few rows are stored directly."""
+    if (tile.rows, tile.cols, right, out_size) == (128, 128, 128, 2):  # Measured: up to 10% faster.
+        return 128, 1
+    each = (128 if tile.swap and tile.cols == 256 else 256) // max(out_size, 2)  # The largest stages leave less room.
+    chunk = math.gcd(right, each // 2)
+    return chunk, 0 if tile.rows < 64 else min(each // chunk, 4)
+
+
+def _lanes(tile: HopperTile, a: Source, b: tuple[Source, ...], windowed: bool) -> tuple[list[Lane], int]:
+    """A lane for each source, and the bytes of a stage's scales."""
+    lanes: list[Lane] = []
+    start = scale_start = 0
+    for source in (a, *b):
+        rows = tile.cols // len(b) if lanes else tile.rows
+        scale_rows = min(source.scale_block, 1)
+        if lanes and source.scale_block == BLOCK:
+            scale_rows = 64 if tile.swap else math.gcd(rows, BLOCK)
+        lanes.append(_lane(source, rows, tile.depth, start, windowed, (scale_rows, scale_start)))
+        start += rows * tile.depth
+        scale_start += scale_rows and math.ceil(tile.depth // 128 * rows / scale_rows / 2) * 8
+    return lanes, scale_start
+
+
 @functools.cache
 def shape_of(
     tile: HopperTile, a: Source, b: tuple[Source, ...], out_size: int, windowed: bool, shares_sm: bool
@@ -62,36 +89,22 @@ def shape_of(
     fp8, width, blocks = b[0].dtype.itemsize == 1, tile.cols // len(b), tile.depth // 128
     quantizes = fp8 and a.dtype.itemsize == 2
     left, right = (width, tile.rows) if tile.swap else (tile.rows, width)
-    chunk = math.gcd(right, 128 // max(out_size, 2))
-    staging = 0 if tile.rows < 64 else min(256 // max(out_size, 2) // chunk, 4)
-    if left == 256 or "B" in tile.knob:  # Or only three stages would fit.
-        chunk = min(chunk, 32) if left == 256 else chunk
-        staging = min(128 // max(out_size, 2) // chunk, 4)
-    if tile.rows == tile.cols == width == 128 and out_size == 2 and "B" not in tile.knob:  # Measured: up to 10% faster.
-        chunk, staging = 128, 1
-
-    lanes, start, scale_start = [], 0, 0
-    for source in (a._replace(dtype=torch.float8_e4m3fn, scale_block=1) if quantizes else a, *b):
-        rows = width if lanes else tile.rows
-        shared = lanes and source.scale_block == BLOCK
-        scale_rows = (64 if tile.swap else math.gcd(rows, BLOCK)) if shared else min(source.scale_block, 1)
-        lanes.append(_lane(source, rows, tile.depth, start, windowed, (scale_rows, scale_start)))
-        start += rows * tile.depth
-        scale_start += scale_rows and math.ceil(blocks * rows / scale_rows / 2) * 8
-    raw, parts = lanes[0], tuple(lanes[1:])
+    chunk, staging = _staging(tile, right, out_size)
+    (rows, *parts), scale_bytes = _lanes(tile, _QUANTIZED if quantizes else a, b, windowed)
+    raw, stage_bytes = rows, (tile.rows + tile.cols) * tile.depth
     if quantizes:  # One box, which is not swizzled.
         run = 2 * tile.depth
-        raw = Lane(_ELEMENTS[a.dtype], 2, tile.rows, start, run, 1, run * tile.rows, False, False)
-        start += raw.box_bytes
+        raw = Lane(_ELEMENTS[a.dtype], 2, tile.rows, stage_bytes, run, 1, run * tile.rows, False, False)
+        stage_bytes += raw.box_bytes
 
-    direct = () if fp8 else _instructions(tile, lanes[0], parts, chunk, 256)
-    if len(direct) == 2 == len(b) and not tile.swap and b[0] == b[1] and (blocks == 1 or b[0].transposed):
-        direct = (Instruction(lanes[0], 0, parts[0], 0, 0, tile.cols // chunk),)  # Up follows gate in memory.
+    direct = () if fp8 else _instructions(tile, rows, parts, chunk, 256)
+    if direct and len(b) == 2 and not tile.swap and b[0] == b[1] and (blocks == 1 or b[0].transposed):
+        direct = (Instruction(rows, 0, parts[0], 0, 0, tile.cols // chunk),)  # Up follows gate in memory.
     # A promoted instruction needs its registers twice, and more for a scale on each column.
     widest = 192 if right <= 192 and all(lane.scale_rows != 1 for lane in parts) else 128
-    promoted = _instructions(tile, lanes[0], parts, chunk, widest) if fp8 or a.in_planes else ()
+    promoted = _instructions(tile, rows, parts, chunk, widest) if fp8 or a.in_planes else ()
+    ahead = (tile.roles == 1 or blocks > 1) and tile.rows * tile.cols <= (96 * 128 if tile.roles == 2 else 64 * 128)
 
-    ahead = "A" in tile.knob or (tile.roles == 1 and tile.rows * tile.cols <= 64 * (96 if shares_sm else 144))
     # Triton takes the staging buffers, a row of fp32 for each role to change layouts in, and a little more.
     taken = tile.roles * (staging * 64 * chunk * out_size + 4 * max(chunk, 64)) + 160
     room = (_HALF_SHARED_BYTES if shares_sm else _SHARED_BYTES) - taken
@@ -101,18 +114,18 @@ def shape_of(
         swap=tile.swap,
         chunk=chunk,
         chunks=left // tile.roles // 64 * right // chunk,
-        a=lanes[0],
+        a=rows,
         raw=raw,
-        b=parts,
+        b=tuple(parts),
         direct=direct,
         promoted=promoted,
         in_planes=a.in_planes,
         blocks=blocks,
         ahead=int(ahead),
-        turns=bool(promoted) and tile.roles == 2 and not ahead and "T" not in tile.knob,
-        stages=min(room // (start + scale_start + BARRIER_BYTES.value), _MAX_STAGES),
-        stage_bytes=start,
-        scale_bytes=scale_start,
+        turns=bool(promoted) and tile.roles == 2 and not ahead,
+        stages=min(room // (stage_bytes + scale_bytes + BARRIER_BYTES.value), _MAX_STAGES),
+        stage_bytes=stage_bytes,
+        scale_bytes=scale_bytes,
         copies_scales=any(source.scale_block for source in (a, *b)),
         staging=staging,
     )

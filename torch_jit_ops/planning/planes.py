@@ -15,14 +15,21 @@ from .problem import Branch, Factor, Problem
 MAX_SCRATCH_BYTES = 512 * 2**20
 MAX_DEPTH = 32768  # Of a piece. The scratch then holds over a thousand rows of each operand.
 _STEP = 64  # Elements in the kernel's step and in a cache line.
-_LEAST_DEPTH, _LEAST_SIDE, _LEAST_WORK = 128, 17, 2**24
+_LEAST_DEPTH = 128  # With fewer terms to round, plain fp32 arithmetic is the more accurate.
+_LEAST_SIDE, _LEAST_WORK = 96, 2**26
+_FAST_IN_BF16 = (80, 90, 100)  # Where tensor cores have over six times the rate of fp32 arithmetic.
 
 
-def suits(problem: Problem, options: Options) -> bool:
-    """For full-precision fp32 on Hopper. Splitting an operand costs more than a few rows gain by it."""
+def pay(problem: Problem) -> bool:
+    target = problem.out.target
+    return target.arch in _FAST_IN_BF16 and not target.gfx and problem.extents[2] >= _LEAST_DEPTH
+
+
+def pay_apart(problem: Problem, options: Options) -> bool:
+    """Whether to split the operands in launches of their own, for the Hopper kernel. Few rows do not repay that."""
     m, n, k = problem.extents
     accumulates = problem.activation is None and len(problem.branches) == 1 and problem.out.dtype == torch.float32
-    if problem.groups or k < _LEAST_DEPTH or n < _LEAST_SIDE or (k > MAX_DEPTH and not accumulates):
+    if problem.groups or n < _LEAST_SIDE or (k > MAX_DEPTH and not accumulates):
         return False
     return options.batch_invariant or (m >= _LEAST_SIDE and problem.out.numel() * k >= _LEAST_WORK)
 

@@ -17,8 +17,9 @@ def launch(problem: Problem, choice: Choice, tile: PortableTile, precision: str)
     row_bytes = tile.rows * problem.a.values.dtype.itemsize + tile.cols * problem.branches[0].b.values.dtype.itemsize
     room = (target.shared_memory - _RESERVED_BYTES) // (arguments.step_depth(problem, tile) * row_bytes)
     dependent = target.arch >= 90
-    # Other GPUs than these keep the operands in registers too, beside an FP8 tile's two sets of sums.
-    crowded = target.arch not in (90, 100) and problem.branches[0].b.values.dtype.itemsize == 1
+    # Other GPUs than these keep the operands in registers too, beside the two sets of sums of FP8 and of planes.
+    two_sums = problem.branches[0].b.values.dtype.itemsize == 1 or precision == "planes"
+    crowded = target.arch not in (90, 100) and two_sums
     warps = 8 if crowded and tile.rows * tile.cols >= 8192 else tile.warps
     return Launch(
         portable_gemm,

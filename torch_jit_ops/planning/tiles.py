@@ -6,6 +6,8 @@ The times are microseconds on an H100, fitted to sweeps over random shapes.
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ..kernels.groups import BAND
+
 
 class Cost(NamedTuple):
     step: float  # For each 128 bytes of K, where memory keeps up.
@@ -33,11 +35,10 @@ class Tile:
 class HopperTile(Tile):
     shares_sm: bool = False  # Leaves room for the next kernel's block to start beside it.
 
-    knob: str = ""
-
     @property
     def swap(self) -> bool:
-        return self.rows not in (64, 128, 256)
+        """Also for any height that is not whole instructions: the right operand may have any multiple of 8 rows."""
+        return self.rows not in (64, 128)
 
     @property
     def roles(self) -> int:
@@ -51,56 +52,87 @@ class PortableTile(Tile):
 
 
 class Choice(NamedTuple):
-    """A tile, and into how many pieces it is cut along K."""
+    """A tile, into how many pieces it is cut along K, and how blocks go over the tiles."""
 
     tile: Tile
     ways: int = 1
-    paired: bool = False
-    band: int = 16
-    prefetch: int = -1
-    lead: int = -1
-    streams: int = 0
+    paired: bool = False  # Neighbouring blocks share their loads.
+    band: int = BAND.value  # Rows of tiles that are visited together.
 
-
-FEW_ROWS = (8, 16, 32)
 
 HOPPER_16 = (
-    *[HopperTile(rows, 64, Cost(0.063, 0.20, 1.86), 256) for rows in FEW_ROWS],
-    *[HopperTile(rows, 64, Cost(0.095, 0.50, 1.07), 256, shares_sm=True) for rows in FEW_ROWS[:2]],
-    HopperTile(32, 64, Cost(0.152, 0.31, 1.22), 256, shares_sm=True),
-    *[HopperTile(rows, 128, Cost(0.123, 0.25, 2.00)) for rows in FEW_ROWS],
-    HopperTile(64, 32, Cost(0.065, 0.20, 1.75), 256),
-    HopperTile(64, 64, Cost(0.090, 0.32, 1.67), 256),
-    HopperTile(64, 64, Cost(0.168, 0.18, 1.42), shares_sm=True),
-    HopperTile(64, 128, Cost(0.148, 0.29, 1.97)),
-    HopperTile(128, 64, Cost(0.151, 0.21, 2.05)),
-    HopperTile(128, 96, Cost(0.258, 0.63, 1.85)),
-    HopperTile(128, 128, Cost(0.293, 0.31, 2.28)),
-    HopperTile(128, 160, Cost(0.394, 1.00, 2.15)),
-    HopperTile(128, 192, Cost(0.448, 1.27, 1.83)),
-    HopperTile(128, 256, Cost(0.595, 1.06, 2.44)),
+    HopperTile(8, 64, Cost(0.073, 0.25, 1.74), 256),
+    HopperTile(16, 64, Cost(0.073, 0.25, 1.74), 256),
+    HopperTile(32, 64, Cost(0.093, 0.34, 1.40), 256),
+    HopperTile(8, 64, Cost(0.107, 0.59, 1.41), 256, shares_sm=True),
+    HopperTile(16, 64, Cost(0.107, 0.59, 1.41), 256, shares_sm=True),
+    HopperTile(8, 128, Cost(0.152, 0.33, 1.89)),
+    HopperTile(16, 128, Cost(0.152, 0.33, 1.89)),
+    HopperTile(32, 128, Cost(0.187, 0.46, 1.83)),
+    HopperTile(64, 32, Cost(0.084, 0.78, 1.24), 256),
+    HopperTile(64, 48, Cost(0.111, 0.44, 1.39), 256),
+    HopperTile(64, 64, Cost(0.131, 0.28, 1.54), 256),
+    HopperTile(64, 64, Cost(0.183, 0.48, 1.17), shares_sm=True),
+    HopperTile(64, 96, Cost(0.184, 0.34, 1.52), 256),
+    HopperTile(64, 128, Cost(0.218, 0.42, 1.59)),
+    HopperTile(80, 64, Cost(0.133, 0.46, 1.78)),
+    HopperTile(96, 64, Cost(0.147, 0.59, 1.52)),
+    HopperTile(160, 64, Cost(0.229, 0.64, 1.44)),
+    HopperTile(128, 64, Cost(0.182, 0.90, 1.39)),
+    HopperTile(128, 80, Cost(0.234, 0.73, 1.47)),
+    HopperTile(128, 96, Cost(0.252, 1.07, 1.25)),
+    HopperTile(128, 128, Cost(0.348, 0.91, 1.29)),
+    HopperTile(128, 144, Cost(0.373, 1.39, 1.38)),
+    HopperTile(128, 160, Cost(0.403, 1.14, 1.95)),
+    HopperTile(128, 176, Cost(0.442, 1.67, 1.80)),
+    HopperTile(128, 192, Cost(0.478, 1.06, 2.15)),
+    HopperTile(128, 224, Cost(0.540, 1.59, 2.21)),
+    HopperTile(128, 256, Cost(0.615, 1.53, 2.28)),
+    HopperTile(80, 128, Cost(0.242, 0.81, 1.54)),
+    HopperTile(96, 128, Cost(0.278, 0.84, 1.32)),
+    HopperTile(112, 128, Cost(0.321, 0.85, 1.39)),
+    HopperTile(144, 128, Cost(0.387, 1.08, 1.39)),
+    HopperTile(160, 128, Cost(0.420, 1.15, 1.25)),
+    HopperTile(176, 128, Cost(0.448, 1.44, 1.37)),
+    HopperTile(192, 128, Cost(0.480, 1.27, 1.70)),
+    HopperTile(208, 128, Cost(0.510, 1.80, 1.67)),
+    HopperTile(224, 128, Cost(0.547, 1.84, 1.43)),
+    HopperTile(240, 128, Cost(0.577, 2.09, 1.66)),
+    HopperTile(144, 256, Cost(0.709, 2.11, 1.55)),
+    HopperTile(160, 256, Cost(0.777, 2.21, 1.88)),
+    HopperTile(176, 256, Cost(0.862, 2.81, 1.69)),
 )
 
 HOPPER_8 = (
-    *[HopperTile(rows, 64, Cost(0.158, 1.27, 0.92), shares_sm=True) for rows in FEW_ROWS[:2]],
-    *[HopperTile(rows, 128, Cost(0.198, 0.57, 1.21), shares_sm=True) for rows in FEW_ROWS[:2]],
-    HopperTile(32, 64, Cost(0.217, 0.50, 1.26), shares_sm=True),
-    HopperTile(32, 128, Cost(0.222, 0.30, 1.81), shares_sm=True),
-    HopperTile(64, 32, Cost(0.203, 0.38, 1.28), shares_sm=True),
-    HopperTile(64, 64, Cost(0.175, 0.44, 1.83)),
-    HopperTile(64, 64, Cost(0.223, 0.39, 1.52), shares_sm=True),
-    HopperTile(64, 128, Cost(0.259, 0.26, 2.31)),
-    HopperTile(128, 64, Cost(0.255, 0.46, 1.71)),
-    HopperTile(128, 128, Cost(0.377, 0.36, 2.12)),
-    HopperTile(128, 192, Cost(0.550, 1.20, 1.98)),
-    HopperTile(128, 256, Cost(0.716, 1.37, 2.48)),
+    HopperTile(8, 64, Cost(0.115, 0.20, 1.68), 256),
+    HopperTile(16, 64, Cost(0.115, 0.20, 1.68), 256),
+    HopperTile(32, 64, Cost(0.124, 0.23, 1.68), 256),
+    HopperTile(8, 64, Cost(0.106, 0.42, 1.42), 256, shares_sm=True),
+    HopperTile(16, 64, Cost(0.106, 0.42, 1.42), 256, shares_sm=True),
+    HopperTile(32, 64, Cost(0.130, 0.58, 1.42), 256, shares_sm=True),
+    HopperTile(8, 128, Cost(0.207, 0.30, 2.05), 256),
+    HopperTile(16, 128, Cost(0.207, 0.30, 2.05), 256),
+    HopperTile(32, 128, Cost(0.245, 0.39, 1.96), 256),
+    HopperTile(64, 32, Cost(0.113, 0.34, 1.79), 256),
+    HopperTile(64, 64, Cost(0.160, 0.45, 1.58), 256),
+    HopperTile(64, 96, Cost(0.209, 0.40, 1.74), 256),
+    HopperTile(64, 128, Cost(0.242, 0.42, 1.99), 256),
+    HopperTile(128, 64, Cost(0.262, 0.85, 1.44), 256),
+    HopperTile(128, 96, Cost(0.338, 0.73, 1.56), 256),
+    HopperTile(128, 128, Cost(0.404, 0.53, 1.69)),
+    HopperTile(128, 160, Cost(0.477, 1.09, 1.87)),
+    HopperTile(128, 192, Cost(0.526, 1.21, 2.02)),
+    HopperTile(128, 224, Cost(0.671, 1.45, 2.31)),
+    HopperTile(128, 256, Cost(0.703, 1.49, 2.46)),
 )
 
 HOPPER_QUANTIZING = (
-    HopperTile(8, 64, Cost(0.201, 1.14, 1.23), 256, shares_sm=True),
-    HopperTile(8, 128, Cost(0.295, 0.49, 0.97), 256, shares_sm=True),
-    HopperTile(16, 64, Cost(0.311, 0.39, 1.19), 256, shares_sm=True),
-    HopperTile(16, 128, Cost(0.371, 0.32, 1.18), 256, shares_sm=True),
+    HopperTile(8, 64, Cost(0.195, 0.20, 1.53), 256),
+    HopperTile(8, 64, Cost(0.151, 0.66, 1.45), 256, shares_sm=True),
+    HopperTile(8, 128, Cost(0.243, 0.28, 2.28), 256, shares_sm=True),
+    HopperTile(16, 64, Cost(0.199, 0.27, 1.79), 256),
+    HopperTile(16, 64, Cost(0.172, 0.30, 2.50), 256, shares_sm=True),
+    HopperTile(16, 128, Cost(0.282, 0.37, 2.27), 256, shares_sm=True),
 )
 
 PORTABLE = {  # By the bytes in an element.
@@ -113,8 +145,10 @@ PORTABLE = {  # By the bytes in an element.
     2: (
         PortableTile(16, 64, Cost(0.142, 0.18, 1.72), 256, resident=2),
         PortableTile(32, 128, Cost(0.302, 0.34, 1.93), resident=2),
-        PortableTile(64, 64, Cost(0.251, 0.31, 1.85), resident=2),
-        PortableTile(128, 128, Cost(0.334, 0.44, 2.90), warps=8, stages=3),
+        PortableTile(64, 64, Cost(0.251, 0.31, 1.85), resident=2, stages=6),
+        PortableTile(128, 128, Cost(0.75, 2.0, 2.90), warps=8, stages=3, resident=2),
+        PortableTile(128, 128, Cost(0.40, 2.0, 2.90), warps=8, stages=5),
+        PortableTile(128, 256, Cost(0.68, 3.5, 2.90), warps=8),
     ),
     4: (
         PortableTile(16, 32, Cost(2.099, 0.37, 1.79), 256, resident=2, stages=3),
@@ -127,6 +161,13 @@ PORTABLE = {  # By the bytes in an element.
     ),
 }
 
+# fp32 on bf16 planes. One depth gives a row the same bits with every tile.
+PORTABLE_PLANES = (
+    PortableTile(16, 64, Cost(0.85, 0.5, 3.0), resident=2),
+    PortableTile(64, 64, Cost(1.45, 1.0, 3.0), resident=2, stages=3),
+    PortableTile(128, 64, Cost(2.20, 1.5, 3.0), resident=2, stages=3),
+)
+
 
 def widened(table: tuple[Tile, ...], cols: int, multiples: bool) -> tuple[Tile, ...]:
     """The tiles of `cols` columns, or of its `multiples`. A height that has none gets its widest tile, stretched."""
@@ -136,5 +177,5 @@ def widened(table: tuple[Tile, ...], cols: int, multiples: bool) -> tuple[Tile, 
         widest = max(same, key=lambda tile: tile.cols)
         cost = widest.cost._replace(step=widest.cost.step * cols / widest.cols)
         fitting = [tile for tile in same if tile.cols == cols or (multiples and tile.cols % cols == 0)]
-        found += fitting or [replace(widest, cols=cols, cost=cost)]
+        found += fitting or [replace(widest, cols=cols, cost=cost, depth=128)]
     return tuple(found)

@@ -107,13 +107,16 @@ class Packed:
     def _add(self, arguments: tuple[Any, ...]) -> Type:
         types: list[Any] = ["tuple", type(arguments)]
         for argument in arguments:
-            kind = type(argument)
             if argument is None:
                 types.append(_NONE)
+            elif (kind := type(argument)) is Int:
+                self.numbers.append(argument.value)
+                types.append(argument.type)
             elif kind is Constant:
                 types.append(argument.type)
-            elif kind is Int:
-                self.numbers.append(argument.value)
+            elif kind is Packed:
+                self.numbers += argument.numbers
+                self.addressed += argument.addressed
                 types.append(argument.type)
             elif kind is TensorMap:
                 self.addressed.append(argument)
@@ -121,16 +124,12 @@ class Packed:
                 self.numbers += (0, 0) if opaque else argument.tensor.shape + argument.tensor.strides
                 types.append(_OPAQUE_MAP if opaque else ("map", argument.tensor.dtype, argument.block))
             elif isinstance(argument, tuple):
-                types.append(self._add(argument))
+                types.append(self._add(argument) if argument else ("tuple", kind))
             else:
                 types.append(self._add_other(argument))
         return tuple(types)
 
     def _add_other(self, argument: object) -> Type:
-        if isinstance(argument, Packed):
-            self.numbers += argument.numbers
-            self.addressed += argument.addressed
-            return argument.type
         if isinstance(argument, TensorSpec):
             self.addressed.append(argument)
             return ("pointer", argument.dtype, ALIGNMENT if argument.aligned else 1)

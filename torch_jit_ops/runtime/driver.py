@@ -22,6 +22,7 @@ _PORTABLE_CLUSTER = 8
 _DYNAMIC_LIMIT = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _LARGE_CLUSTERS = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
 _SOME_ADDRESS = 512
+_word = functools.lru_cache(maxsize=256)(cuda.cuuint64_t)
 _MapWords = ctypes.c_uint64 * (MAP_BYTES // 8)
 
 
@@ -195,16 +196,16 @@ def encode_map(
     shape: tuple[int, ...], strides: tuple[int, ...], size: int, box: tuple[int, ...], swizzle: int, tf32: bool = False
 ) -> bytes:
     """A tensor map for elements of `size` bytes. Its address is set before each launch."""
-    extents = list(map(cuda.cuuint64_t, shape[::-1]))
-    steps = [cuda.cuuint64_t(stride * size) for stride in strides[-2::-1] or (0,)]
+    extents = list(map(_word, shape[::-1]))
+    steps = [_word(stride * size) for stride in strides[-2::-1] or (0,)]
     made = cuda.cuTensorMapEncodeTiled(
         _TF32 if tf32 else _MAP_TYPES[size], len(shape), _SOME_ADDRESS, extents, steps, *_map_options(box, swizzle)
     )
-    encoded = check(made)
-    words = _MapWords.from_address(encoded.getPtr())
-    if _version() <= 13010 and (sum(map(operator.mul, shape, strides)) - sum(strides)) * size + 1 < SMALL_TENSOR:
-        words[1] &= ~(1 << 21)  # These drivers set a bit that is wrong for small tensors; Triton clears it too.
-    return bytes(words)
+    encoded = ctypes.string_at(check(made).getPtr(), MAP_BYTES)
+    if (sum(map(operator.mul, shape, strides)) - sum(strides)) * size + 1 < SMALL_TENSOR and _version() <= 13010:
+        # These drivers set a bit that is wrong for small tensors; Triton clears it too.
+        return encoded[:10] + bytes([encoded[10] & ~32]) + encoded[11:]
+    return encoded
 
 
 def encode(value: TensorMap, compiled: tuple[list[int], int]) -> bytes:

@@ -1,6 +1,7 @@
 """One kernel launch, described without data and without a GPU."""
 
 import math
+import operator
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -32,9 +33,6 @@ class Attributes(NamedTuple):
     cluster: tuple[int, ...] | None = None
     shared_memory: int = 0  # Dynamic bytes beyond those that the compiler asks for.
     threads: tuple[int, ...] | None = None
-
-
-_PLAIN, _DEPENDENT = Attributes(), Attributes(dependent=True)
 
 
 class Compiler(Protocol):
@@ -97,8 +95,8 @@ class Launch:
         self.args = Packed(args)
         typed = tuple([(name, kind_of(value), value) for name, value in constants.items()])
         self.variant = Variant(kernel, self.args.type, typed, num_warps, num_stages, maxnreg, num_ctas)
-        if threads is None and cluster is None and not shared_memory and num_ctas == 1:
-            self.attributes = _DEPENDENT if dependent else _PLAIN
+        if threads is None and cluster is None and type(shared_memory) is int and shared_memory >= 0 and num_ctas == 1:
+            self.attributes = Attributes(dependent, None, shared_memory)
             return
         if type(shared_memory) is not int or shared_memory < 0:
             raise ValueError(f"shared_memory is {shared_memory!r}; expected a number of bytes")
@@ -110,13 +108,16 @@ class Launch:
             raise ValueError(f"num_ctas is {num_ctas!r}; expected 1, 2, 4, 8 or 16")
         cluster = _extents("cluster", cluster, (MAX_CLUSTER,) * 3)
         self.attributes = Attributes(dependent, cluster, shared_memory, _extents("threads", threads, MAX_THREADS))
-        checked_grid(grid, cluster)
+        if cluster and any(map(operator.mod, self.grid, cluster)):
+            checked_grid(grid, cluster)
 
 
 def _extents(name: str, given: int | tuple[int, ...] | None, limits: tuple[int, ...]) -> tuple[int, ...] | None:
     """Three sizes within `limits`, whose product is within the first."""
     if given is None:
         return None
+    if type(given) is int and 0 < given <= limits[0]:
+        return given, 1, 1
     sizes = tuple(given) if isinstance(given, tuple | list) else (given,)
     within = all(type(size) is int and 0 < size <= limit for size, limit in zip(sizes, limits, strict=False))
     if not (within and 0 < len(sizes) <= 3 and math.prod(sizes) <= limits[0]):
