@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +13,10 @@ import torch
 
 import torch_jit_ops
 from torch_jit_ops.__main__ import main
-from torch_jit_ops.bench import command, dense, experts, grouped, host, models, peers, report, timing
+from torch_jit_ops.bench import command, conditions, dense, experts, grouped, host, models, peers, report, timing
 from torch_jit_ops.bench.apart import measure_apart
 from torch_jit_ops.bench.case import OURS, OWN, Case, Contest, Result, Rival, copies_needed, worst_row_error
+from torch_jit_ops.bench.draw import Drawn, draw
 from torch_jit_ops.bench.figures import Goal, figure, summarize
 from torch_jit_ops.bench.suites import SUITES
 
@@ -73,6 +75,11 @@ TINY = [
     *[Case(name, build, (5, 256, 384)) for name, build in command.OPS.items()],
     *[Case(f"quantize {block}", dense.quantize, (256, 384, block)) for block in ((1, 128), (128, 1), (1, -1))],
     *[Case(f"grouped fp8={fp8}", grouped.forward, (3, 110, 128, 256, fp8)) for fp8 in (False, True)],
+    *[Case(layout, dense.drawn_gemm, (Drawn(8, 24, 16, layout, 2),)) for layout in ("nn", "nt", "tn", "tt")],
+    *[
+        Case(under.__name__, partial(under, dense.gemm), (5, 256, 384))
+        for under in (conditions.portable, conditions.batch_invariant, conditions.sustained)
+    ],
     Case("grouped backward", grouped.backward, (3, 10, 128, 256)),
     Case("moe", experts.layer, (MODEL, 1, False, False)),
     Case("skewed FP8 moe", experts.layer, (MODEL, 16, True, True)),
@@ -116,6 +123,14 @@ def test_model_cases_are_checked_and_timed(suite, group, monkeypatch):
         result = timing.measure(replace(case, args=(workload, [{"dgjit.force": True}])), "cpu")
     assert (result.errors, result.dropped) == ([], {})
     assert list(result.times) == [OURS, peers.COMPILED, models.EAGER]
+
+
+def test_a_draw_depends_on_its_seed_and_covers_every_form():
+    problems = draw(1, 200, fp8=False)
+    assert problems == draw(1, 200, fp8=False) != draw(2, 200, fp8=False)
+    assert {problem.layout for problem in problems} == {"nn", "nt", "tn", "tt"}
+    for trait in (lambda x: x.half, lambda x: x.batch > 1, lambda x: x.m % 2, lambda x: x.m > 8192):
+        assert {bool(trait(problem)) for problem in problems} == {False, True}
 
 
 def crashing(_):

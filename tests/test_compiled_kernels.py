@@ -17,7 +17,7 @@ from .support.strategies import E4M3
 
 BF16, FP32 = torch.bfloat16, torch.float32
 ADA = Target.named("sm_89")  # The least shared memory, and every dtype.
-WIDEST_FP8_STACK = 64  # Bytes, none of them used in the main loop.
+PROMOTING_STACK = 64  # Bytes, for the widest tiles of FP8 and of planes. None of them is used in the main loop.
 SM_BYTES, DRIVER_BYTES, SM_REGISTERS = 228 * 1024, 1024, 65536  # An H100's SM, and what each block costs it.
 
 
@@ -39,10 +39,10 @@ def heaviest(case, target):
     gated = case.allows(gated=True)
     each_col = case.allows(gated, scales_each_col=True)
     wide = torch.promote_types(FP32, BF16 if case.fp8 else case.dtype)
-    terms = meta(n, dtype=wide), meta(m, n // 2 if gated else n, dtype=wide)
+    terms = meta(n, dtype=wide), meta(m, n // 2 if gated else n, dtype=wide) if case.allows(plain=False) else None
     weight, scale = meta(n, k, dtype=case.dtype), meta(n if each_col else n // 128, k // 128, dtype=FP32)
     keywords = {"activation": "geglu" if gated else "gelu", "target": target}
-    with forced(Choice(case.tile, 2)):
+    with forced(Choice(case.tile, 2), case.planes):
         if case.quantizes:
             return launches("_fp8_linear_saving", meta(m, k), weight, scale, *terms, keeps_x=False, **keywords)
         scales = (meta(m, k // 128, dtype=FP32), scale.t()) if case.fp8 else ()
@@ -51,15 +51,21 @@ def heaviest(case, target):
 
 
 def plain(case, target, ways=1):
-    with forced(Choice(case.tile, ways)):
+    with forced(Choice(case.tile, ways), case.planes):
         return layer(case.tile.rows, 1024, 4096, case.dtype, case.quantizes, target)
 
 
-def assert_hopper_kernel_is_sound(kernel, case):
-    assert kernel.shared_memory <= H100.shared_memory
+def shared_memory(launch, kernel):
+    extra = launch.attributes.shared_memory
+    return -(-(kernel.shared_memory + extra) // 1024) * 1024 if extra else kernel.shared_memory
+
+
+def assert_hopper_kernel_is_sound(launch, case):
+    kernel = compiled(launch.variant, H100.arch)
+    assert shared_memory(launch, kernel) <= H100.shared_memory
     assert "serialized" not in kernel.log
     if case.tile.shares_sm:
-        assert 2 * (kernel.shared_memory + DRIVER_BYTES) <= SM_BYTES
+        assert 2 * (shared_memory(launch, kernel) + DRIVER_BYTES) <= SM_BYTES
         assert 2 * kernel.resources()["REG"] * kernel.threads <= SM_REGISTERS
 
 
@@ -73,15 +79,21 @@ def test_layers_fit_every_gpu_without_spills(name, m, dtype):
         return
     for launch in layer(m, 4096, 4096, dtype, True, target):
         kernel = compiled(launch.variant, target.arch)
-        assert kernel.shared_memory <= target.shared_memory
-        widest_fp8 = (name, m, dtype, launch.variant.kernel.__name__) == ("sm_90", 4096, E4M3, "hopper_gemm")
-        assert kernel.resources()["STACK"] <= WIDEST_FP8_STACK * widest_fp8
+        assert shared_memory(launch, kernel) <= target.shared_memory
+        promotes = (name, m, launch.variant.kernel.__name__) == ("sm_90", 4096, "hopper_gemm") and dtype != BF16
+        assert kernel.resources()["STACK"] <= PROMOTING_STACK * promotes
 
 
 @pytest.mark.parametrize("case", PORTABLE, ids=str)
 def test_portable_tile_does_not_spill(case):
     (launch,) = plain(case, ADA)
     assert compiled(launch.variant, ADA.arch).resources()["STACK"] == 0
+
+
+@pytest.mark.parametrize("case", [case for case in PORTABLE if case.dtype == BF16], ids=str)
+def test_portable_tile_stays_pipelined_on_hopper(case):
+    (launch,) = plain(case, H100)
+    assert "serialized" not in compiled(launch.variant, H100.arch).log
 
 
 @pytest.mark.parametrize("case", PORTABLE, ids=str)
@@ -91,27 +103,29 @@ def test_portable_tile_fits_with_the_heaviest_epilogue(case):
 
 
 @pytest.mark.parametrize(
-    ("case", "ways"), [(case, ways) for case in HOPPER for ways in (1, 2) if ways == 1 or case.tile.swap], ids=str
+    ("case", "ways"), [(case, ways) for case in HOPPER for ways in (1, 2) if ways == 1 or case.tile.rows < 64], ids=str
 )
 def test_hopper_tile_uses_tma_and_wgmma_and_does_not_spill(case, ways):
-    (launch,) = plain(case, H100, ways)
+    *_, launch = plain(case, H100, ways)
     kernel = compiled(launch.variant, H100.arch)
-    assert_hopper_kernel_is_sound(kernel, case)
+    assert_hopper_kernel_is_sound(launch, case)
     opcodes = kernel.opcodes()
     products = [i for i, opcode in enumerate(opcodes) if opcode.endswith("GMMA")]
     assert products
     assert "UTMALDG" in opcodes
-    assert case.tile.swap or "UTMASTG" in opcodes
-    assert kernel.resources()["STACK"] <= WIDEST_FP8_STACK * (case.fp8 and case.tile.cols > 128)
+    assert case.tile.rows < 64 or "UTMASTG" in opcodes
+    assert kernel.resources()["STACK"] <= PROMOTING_STACK * ((case.fp8 or case.planes) and case.tile.cols > 128)
     share = len(products) // case.tile.roles  # The roles' code is alike, and comes one after the other.
     for first in range(0, len(products), share):
-        assert not {"LDL", "STL"} & set(opcodes[products[first] : products[first + share - 1]])
+        loop = opcodes[products[first] : products[first + share - 1]]
+        assert not {"LDL", "STL"} & set(loop)
+        assert case.planes or "R2UR" not in loop  # It appears where ptxas has given up uniform registers.
 
 
 @pytest.mark.parametrize("case", HOPPER, ids=str)
 def test_hopper_tile_fits_with_the_heaviest_epilogue(case):
-    (launch,) = heaviest(case, H100)
-    assert_hopper_kernel_is_sound(compiled(launch.variant, H100.arch), case)
+    *_, launch = heaviest(case, H100)
+    assert_hopper_kernel_is_sound(launch, case)
 
 
 def experts(tokens, dtype, target):
@@ -136,21 +150,21 @@ def test_grouped_kernels_fit_and_stay_pipelined(work, target):
         planned = experts(*work, target)
     for launch in planned:
         kernel = compiled(launch.variant, target.arch)
-        assert kernel.shared_memory <= target.shared_memory
+        assert shared_memory(launch, kernel) <= target.shared_memory
         assert "serialized" not in kernel.log
-        assert kernel.resources()["STACK"] <= WIDEST_FP8_STACK * (work[1] == E4M3)
+        assert kernel.resources()["STACK"] <= PROMOTING_STACK * (work[1] == E4M3)
 
 
 @pytest.mark.parametrize("case", HOPPER + PORTABLE, ids=str)
 def test_binary_depends_on_neither_the_exact_m_nor_the_sm_count(case):
     rows = (1, 2, 7, 8, 13, 16) if case.quantizes else (2, 7, 16, 17, 100, 128, 129)
-    with forced(Choice(case.tile)):
+    with forced(Choice(case.tile), case.planes):
         variants = {
             launch.variant
             for m, sms in itertools.product(rows, (78, 114, 132))
             for launch in layer(m, 128, 1024, case.dtype, case.quantizes, H100._replace(sms=sms))
         }
-    assert len(variants) == 1
+    assert len({variant for variant in variants if variant.kernel.__name__.endswith("gemm")}) == 1
 
 
 @pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)

@@ -1,5 +1,7 @@
 """Every tile, forced, on problems whose edges are ragged in M, N and K."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -25,17 +27,17 @@ def each_tile(applies=lambda _: True):
     return pytest.mark.parametrize(("backend", "case"), cases, indirect=["backend"])
 
 
-def check(backend, case, ways=1, extra_cols=24, epilogue=None, transposed=False, weight_block=(128, 128)):
+def check(backend, case, ways=1, extra_cols=24, epilogue=None, transposed=False, weight_block=(128, 128), **order):
     """With the default `extra_cols` the result's rows are made of 16-byte pieces, which TMA can store."""
     tile, device, epilogue = case.tile, backend.device, epilogue or Epilogue()
     tiles, steps = (2, 18) if case.hopper else (1, 4)  # Whole ones. Hopper's longest ring has 16 stages.
     m = tile.rows - 3 if tile.rows < 64 else tiles * tile.rows + 21
     n = tiles * tile.cols + extra_cols
-    k = steps * (128 if case.fp8 else tile.depth // case.dtype.itemsize) + 16
+    k = steps * (128 if case.fp8 else tile.depth // case.dtype.itemsize) * (1 + (case.fp8 and tile.depth > 128)) + 16
     if case.fp8 and epilogue.widened(n) > n:  # No block of scales may hold both gate and up.
         n += -n % 128
     terms = epilogue.terms((m, n), device)
-    with forced(Choice(tile, ways)):
+    with forced(Choice(tile, ways, **order), case.planes):
         if not case.fp8:
             layouts = ("padded_transposed", "padded") if transposed else ("padded", "padded_transposed")
             return checked.gemm(*checked.operands(m, epilogue.widened(n), k, case.dtype, device, layouts), **terms)
@@ -62,7 +64,15 @@ def test_several_tiles_to_a_block(backend, case):
         check(backend, case)
 
 
-@each_tile()
+@each_tile(lambda case: case.hopper and not case.quantizes)
+def test_paired_blocks(backend, case):
+    """Of three rows of tiles, some neighbours share b and some nothing; in bands of one they share a."""
+    for band, sms in itertools.product((16, 1), (None, 2, 5)):
+        with torch_jit_ops.options(max_sms=sms):
+            check(backend, case, paired=True, band=band)
+
+
+@each_tile(lambda case: case.allows(plain=False))
 def test_split_k_with_bias_residual_and_masked_stores(backend, case):
     epilogue = Epilogue(torch.float32, torch.bfloat16)
     check(backend, case, ways=5, extra_cols=21, epilogue=epilogue)
@@ -71,12 +81,17 @@ def test_split_k_with_bias_residual_and_masked_stores(backend, case):
             check(backend, case, ways=3, extra_cols=21, epilogue=epilogue)
 
 
+@each_tile(lambda case: not case.allows(plain=False))
+def test_split_k_with_bias_and_activation(backend, case):
+    check(backend, case, ways=3, epilogue=Epilogue(torch.bfloat16, None, "gelu"))
+
+
 @each_tile(lambda case: case.allows(gated=True))
 def test_gated(backend, case):
     check(backend, case, epilogue=Epilogue(torch.bfloat16, None, "swiglu"))
 
 
-@each_tile(lambda case: not case.fp8)
+@each_tile(lambda case: not case.fp8 and case.allows(transposed=True))
 def test_transposed_operands(backend, case):
     check(backend, case, transposed=True)
 

@@ -42,6 +42,13 @@ def test_scaled_gemm_in_one_block(backend):
         checked.scaled_gemm(a, weight.t(), a_scale, scale.t())
 
 
+def test_fp32_with_a_lost_sum(backend):
+    size = 416 if backend.device == "cuda" else 24
+    a, b = checked.operands(size, size, 416, torch.float32, backend.device)
+    a[-1, -1] = 2.0**110
+    checked.gemm(a, b)
+
+
 def test_quantising_inside_the_product(backend):
     checked.fp8_linear(normal((5, 2064), BF16, backend.device), *fp8_weight(72, 2064, backend.device))
 

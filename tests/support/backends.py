@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import torch_jit_ops
-from torch_jit_ops import registrations
+from torch_jit_ops import planning, registrations
 from torch_jit_ops.planning import choice
+from torch_jit_ops.planning.tiles import HopperTile
 from torch_jit_ops.runtime import JitOp
 
 from . import interpreter
@@ -64,11 +65,15 @@ def forget_plans():
 
 
 @contextlib.contextmanager
-def forced(chosen):
-    """Plan every product with this `Choice`."""
+def forced(chosen, planes=False):
+    """Plan every product with this `Choice`, and fp32 on planes or not."""
     forget_plans()
     try:
-        with mock.patch.object(choice, "choose", return_value=chosen):
+        with (
+            mock.patch.object(choice, "choose", return_value=chosen),
+            mock.patch.object(planning.planes, "pay", return_value=planes),
+            mock.patch.object(planning.planes, "pay_apart", return_value=isinstance(chosen.tile, HopperTile)),
+        ):
             yield
     finally:
         forget_plans()

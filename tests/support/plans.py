@@ -39,6 +39,7 @@ class Configuration(NamedTuple):
     tile: tiles.Tile
     dtype: torch.dtype
     quantizes: bool = False
+    planes: bool = False  # fp32 on bf16 planes.
 
     @property
     def hopper(self):
@@ -48,16 +49,16 @@ class Configuration(NamedTuple):
     def fp8(self):
         return self.dtype == E4M3
 
-    def allows(self, gated=False, scales_each_col=False):
-        """Whether the planner may choose the tile for such a problem."""
-        size = self.dtype.itemsize
-        kind = choice.Kind(self.hopper, size, self.quantizes, gated, scales_each_col, False, self.tile.rows)
-        return self.tile in choice.candidates(kind)
+    def allows(self, gated=False, scales_each_col=False, transposed=False, plain=True):
+        """Whether the planner may choose the tile for such a problem. A `plain` one is 16-bit and has no residual."""
+        size, unit = 2 if self.planes and self.hopper else self.dtype.itemsize, 32 if transposed else 16
+        traits = self.quantizes, gated, scales_each_col, False, min(self.tile.rows, 128), self.planes
+        return self.tile in choice.candidates(choice.Kind(self.hopper, size, *traits, unit * plain, unit))
 
     def __str__(self):
         words = ["hopper" if self.hopper else "portable", str(self.dtype).removeprefix("torch.")]
-        words += [f"{self.tile.rows}x{self.tile.cols}", *["quantizing"] * self.quantizes]
-        return "-".join(words + ["sharing"] * (self.hopper and self.tile.shares_sm))
+        words += [f"{self.tile.rows}x{self.tile.cols}", *["quantizing"] * self.quantizes, *["planes"] * self.planes]
+        return "-".join(words + (["sharing"] * self.tile.shares_sm if self.hopper else [f"{self.tile.stages}-stages"]))
 
 
 _BY_SIZE = {1: E4M3, 2: torch.bfloat16, 4: torch.float32, 8: torch.float64}
@@ -65,8 +66,10 @@ HOPPER = [
     *[Configuration(tile, torch.bfloat16) for tile in tiles.HOPPER_16],
     *[Configuration(tile, E4M3) for tile in tiles.HOPPER_8],
     *[Configuration(tile, E4M3, True) for tile in tiles.HOPPER_QUANTIZING],
+    *filter(Configuration.allows, [Configuration(tile, torch.float32, planes=True) for tile in tiles.HOPPER_16]),
 ]
 PORTABLE = [
     *[Configuration(tile, _BY_SIZE[size]) for size, table in tiles.PORTABLE.items() for tile in table],
     *[Configuration(tile, E4M3, True) for tile in tiles.PORTABLE[1] if tile.rows <= choice.QUANTIZING_ROWS],
+    *[Configuration(tile, torch.float32, planes=True) for tile in tiles.PORTABLE_PLANES],
 ]

@@ -14,7 +14,7 @@ from .apart import measure_apart
 from .case import Contest
 from .plot import plot
 from .precompile import precompile, processes_that_fit
-from .suites import SUITES, Shape, Suite, shaped
+from .suites import SUITES, Shape, Suite, drawn_suites, shaped
 from .timing import measure
 
 DEFAULT_SUITE = "bf16"
@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shape", action="append", type=_shape, default=[], metavar="M,N,K", help="time [M, K] x [N, K]; repeatable")
     add("--op", choices=OPS, help="what to time on the shapes (default: gemm)")
     add("--dtype", choices=DTYPES, help=f"of the shapes' operands, for {', '.join(ANY_DTYPE)} (default: bf16)")
+    add("--seed", type=int, default=0, help="of the shapes in the suites random and random-fp8 (default: 0)")
     add("--out", type=Path, default=Path("bench-results"), help="folder for the results (default: %(default)s)")
     add("--jobs", type=int, default=12, help="processes that compile first; 0 if caches are warm (default: 12)")
 
@@ -57,7 +58,8 @@ def chosen_suites(args: argparse.Namespace, parser: argparse.ArgumentParser) -> 
     if (args.op or args.dtype) and not args.shape:
         parser.error("--op and --dtype describe the shapes of --shape, and there is none")
     names = SUITES if "all" in args.suites else args.suites or ([] if args.shape else [DEFAULT_SUITE])
-    suites = {name: SUITES[name] for name in names}
+    known = SUITES | drawn_suites(args.seed)
+    suites = {name: known[name] for name in names}
     if args.shape:
         op, dtype = args.op or "gemm", args.dtype or "bf16"
         if op not in ANY_DTYPE and dtype != "bf16":

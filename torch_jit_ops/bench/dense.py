@@ -1,11 +1,14 @@
 """Contests of single products `[M, K] x [N, K]`, and of quantising."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from .. import dequantize, ops
 from . import peers
 from .case import OURS, QUANTIZED, Contest, Rival, random, random_weight, rotation
+from .draw import Drawn
 
 BY_ROW_PIECE, BY_TILE, BY_ROW = (1, 128), (128, 128), (1, -1)
 _DENSE = "{}_gemm_nt"
@@ -13,13 +16,24 @@ _DENSE = "{}_gemm_nt"
 
 def gemm(device: str, m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16) -> Contest:
     x, weights = random(device, m, k, dtype=dtype), [w for (w,) in rotation(random_weight(device, n, k, dtype=dtype))]
-    rivals = [
-        Rival(OURS, lambda i: ops.gemm(x, weights[i].t())),
-        Rival(peers.CUBLAS, lambda i: torch.matmul(x, weights[i].t())),
-    ]
-    if dtype == torch.bfloat16:
-        rivals += peers.deep_gemm_rivals(lambda i: peers.deep_gemm_product(_DENSE, x, weights[i]))
-    return Contest(rivals, lambda: x.float() @ weights[0].float().t(), len(weights))
+    contest = _against_cublas(x, [weight.t() for weight in weights])
+    if dtype != torch.bfloat16:
+        return contest
+    deep_gemm = peers.deep_gemm_rivals(lambda i: peers.deep_gemm_product(_DENSE, x, weights[i]))
+    return replace(contest, rivals=[*contest.rivals, *deep_gemm])
+
+
+def _against_cublas(a: Tensor, copies: list[Tensor]) -> Contest:
+    rivals = [Rival(OURS, lambda i: ops.gemm(a, copies[i])), Rival(peers.CUBLAS, lambda i: torch.matmul(a, copies[i]))]
+    return Contest(rivals, lambda: a.float() @ copies[0].float(), len(copies))
+
+
+def drawn_gemm(device: str, problem: Drawn) -> Contest:
+    m, n, k, layout, batch, half = problem
+    dtype, leading = torch.float16 if half else torch.bfloat16, (batch,) * (batch > 1)
+    a, weight = random(device, *leading, m, k, dtype=dtype), random_weight(device, *leading, n, k, dtype=dtype)
+    a = a.mT.contiguous().mT if layout[0] == "t" else a
+    return _against_cublas(a, [b for (b,) in rotation(weight.mT.contiguous() if layout[1] == "n" else weight.mT)])
 
 
 def fp8_rotation(weight: Tensor, block: tuple[int, int] = BY_TILE) -> list[tuple[Tensor, Tensor]]:

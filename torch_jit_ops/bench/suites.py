@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from . import dense, experts, grouped, host, layers, models, startup
+from . import conditions, dense, experts, grouped, host, layers, models, startup
 from .case import OWN, Case, Contest
+from .draw import draw
 from .figures import Goal
-from .peers import COMPILED, CUBLAS
+from .peers import COMPILED
 
 Shape = tuple[int, int, int]
 
@@ -45,6 +47,16 @@ def shaped(build: Callable[..., Contest], shapes: Iterable[Shape], group: str = 
 
 def _standard(build: Callable[..., Contest], rows: Sequence[int] = ROWS, group: str = "") -> list[Case]:
     return shaped(build, [(m, n, k) for n, k in WEIGHTS for m in rows], group)
+
+
+def drawn_suites(seed: int) -> dict[str, Suite]:
+    goals = [Goal("mean", 1.05), Goal("worst", 0.85)]
+    cases = [Case(str(problem), dense.drawn_gemm, (problem,)) for problem in draw(seed, 200, fp8=False)]
+    in_fp8 = shaped(dense.scaled_gemm, [problem[:3] for problem in draw(seed, 100, fp8=True)])
+    return {
+        "random": Suite(f"gemm in bf16 and fp16, draw {seed} (batch x M, N, K and layout)", cases, goals),
+        "random-fp8": Suite(f"scaled_gemm with block scales, draw {seed} (M, N, K)", in_fp8, goals),
+    }
 
 
 def _grouped(build: Callable[..., Contest], *more: Any) -> list[Case]:
@@ -93,13 +105,11 @@ _HOST_GOALS = [*[goal for _, goal in _HOST], Goal("time", 12, "own op")]
 _WARMUP_SECONDS = {startup.WEIGHT: 9, startup.DENSE: 30, startup.SPARSE: 30}
 
 SUITES = {
-    "bf16": Suite(
-        "gemm in bf16 (M, N, K)", _standard(dense.gemm), [Goal("mean", 1, peer=CUBLAS), Goal("worst", 0.7, peer=CUBLAS)]
-    ),
+    "bf16": Suite("gemm in bf16 (M, N, K)", _standard(dense.gemm), [Goal("mean", 1.02), Goal("worst", 0.95)]),
     "fp8": Suite(
         "scaled_gemm with 1x128 and 128x128 scales (M, N, K)",
         _standard(dense.scaled_gemm),
-        [Goal("mean", 0.97), Goal("worst", 0.7)],
+        [Goal("mean", 1.03), Goal("worst", 0.93)],
     ),
     "decode": Suite(
         "fp8_linear against a quantising kernel and DeepGEMM (M, N, K)",
@@ -128,11 +138,52 @@ SUITES = {
     ),
     "fused": Suite(
         "fused epilogues in bf16 (M, N, K)",
-        shaped(layers.bias_gelu, [(4096, 16384, 4096), (8192, 3072, 768)], "bias + GELU")
-        + shaped(layers.swiglu, [(4096, 14336, 4096), (4096, 3072, 1024)], "SwiGLU")
-        + shaped(layers.residual, [(4096, 4096, 14336), (8192, 4096, 1024)], "residual"),
+        [
+            Case(f"{name} {m}, {n}, {k}", build, (m, n, k))
+            for name, build, shapes in (
+                ("bias + GELU", layers.bias_gelu, [(4096, 16384, 4096), (8192, 3072, 768)]),
+                ("SwiGLU", layers.swiglu, [(4096, 14336, 4096), (4096, 3072, 1024)]),
+                ("residual", layers.residual, [(4096, 4096, 14336), (8192, 4096, 1024)]),
+            )
+            for m, n, k in shapes
+        ],
+        [Goal("mean", 1.12), Goal("worst", 1)],
     ),
-    "odd": Suite("gemm in bf16 on unaligned shapes (M, N, K)", shaped(dense.gemm, ODD)),
+    "odd": Suite(
+        "gemm in bf16 on unaligned shapes (M, N, K)", shaped(dense.gemm, ODD), [Goal("mean", 3), Goal("worst", 1.5)]
+    ),
+    **drawn_suites(0),
+    "fp32": Suite(
+        "gemm in fp32 at the highest precision (M, N, K)",
+        shaped(
+            dense.gemm,
+            [(2048,) * 3, (4096,) * 3, (8192,) * 3, (3000, 5120, 2560), (16384, 2304, 9216)],
+            "",
+            torch.float32,
+        ),
+        [Goal("mean", 2), Goal("worst", 1.5)],
+    ),
+    "portable": Suite(
+        "the portable kernels in bf16 (M, N, K)",
+        _standard(partial(conditions.portable, dense.gemm)),
+        [Goal("mean", 0.85), Goal("worst", 0.6)],
+    ),
+    "invariant": Suite(
+        "batch_invariant=True against the default (M, N, K)",
+        _standard(partial(conditions.batch_invariant, dense.gemm), (1, 16, 128), "gemm")
+        + _standard(partial(conditions.batch_invariant, dense.fp8_linear), (1, 16, 128), "fp8_linear")
+        + [
+            Case(
+                f"{n} tokens", partial(conditions.batch_invariant, experts.layer), (MANY_SMALL, n, False, False), "moe"
+            )
+            for n in (1, 256)
+        ],
+    ),
+    "sustained": Suite(
+        "large products under sustained load (M, N, K)",
+        shaped(partial(conditions.sustained, dense.gemm), [(4096, 7168, 16384)], "bf16")
+        + shaped(partial(conditions.sustained, dense.scaled_gemm), [(4096, 7168, 16384)], "FP8"),
+    ),
     "host": Suite("host time of a call", [case for case, _ in _HOST], _HOST_GOALS),
     "warmup": Suite(
         "warmup for M = 1 to 16,384 from an empty cache",

@@ -72,15 +72,14 @@ def settle(
     rows: tl.tensor,
     cols: tl.tensor,
 ) -> tl.tensor:
-    """Undo the lift, and replace each lost sum by plain fp32 arithmetic on the operands."""
+    """Undo the lift, and replace each lost sum by one in fp64, from the operands."""
     result = total * (1 / LIFT / LIFT)
     if any_lost:
         left, right = _rows(a.matrix, work, rows, work.row_end), _rows(b.matrix, work, cols, schedule.n)
-        plain = tl.where(False, total, 0)  # Zeros in the same layout.
+        exact = tl.where(False, total, 0).to(tl.float64)  # Zeros in the same layout.
         start = max(work.k_origin + work.first * schedule.tile_k, work.k_start)
         for k in range(start, min(work.k_origin + work.last * schedule.tile_k, work.k_end)):
-            plain += (
-                tl.load(left + k * a.matrix.col_stride)[:, None] * tl.load(right + k * b.matrix.col_stride)[None, :]
-            )
-        result = tl.where(is_lost(total, schedule, work, rows, cols), plain, result)
+            x, y = tl.load(left + k * a.matrix.col_stride), tl.load(right + k * b.matrix.col_stride)
+            exact += x.to(tl.float64)[:, None] * y.to(tl.float64)[None, :]
+        result = tl.where(is_lost(total, schedule, work, rows, cols), exact.to(tl.float32), result)
     return result

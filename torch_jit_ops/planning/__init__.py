@@ -34,6 +34,9 @@ def plan_product(problem: Problem) -> list[Launch]:
     sms = min(out.target.sms, options.max_sms or out.target.sms)
     precision = _precision(problem)
     apart = precision == "planes" and choice.is_hopper(problem, options) and planes.pay_apart(problem, options)
-    for piece in planes.with_planes(problem, launches) if apart else [problem]:
+    pieces = list(planes.pieces(problem)) if apart else [problem]
+    if len(pieces) > 1:  # Then K is not split, for which each piece would take scratch memory of its own.
+        options = options._replace(batch_invariant=True)
+    for piece in planes.with_planes(pieces, launches) if apart else pieces:
         launches += launches_for(piece, choice.choose(piece, sms, options, precision), sms, precision)
     return launches

@@ -67,7 +67,7 @@ def _narrow(problem: Problem, dim: int, start: int, length: int) -> Problem:
     return problem._replace(out=out, a=Factor(cut(problem.a.values, m, k)), branches=tuple(branches), residual=residual)
 
 
-def _pieces(problem: Problem) -> Iterator[Problem]:
+def pieces(problem: Problem) -> Iterator[Problem]:
     """Where K is cut depends on K alone, so that a row's bits do not depend on the others."""
     (m, n, k), batch = problem.extents, problem.out.shape[:-2]
     if k > MAX_DEPTH:
@@ -80,8 +80,8 @@ def _pieces(problem: Problem) -> Iterator[Problem]:
     else:
         size, dim = max((m, -3), (n, -2))
     half = size // 2 if dim >= 0 else size // 2 + -(size // 2) % 256
-    yield from _pieces(_narrow(problem, dim, 0, half))
-    yield from _pieces(_narrow(problem, dim, half, size - half))
+    yield from pieces(_narrow(problem, dim, 0, half))
+    yield from pieces(_narrow(problem, dim, half, size - half))
 
 
 def _split(operand: TensorSpec, skip: int, scratch: TensorSpec, launches: list[Launch]) -> Factor:
@@ -100,12 +100,11 @@ def _split(operand: TensorSpec, skip: int, scratch: TensorSpec, launches: list[L
     return Factor(operand, planes=planes.expand((*operand.shape[:-1], 3 * depth)))
 
 
-def with_planes(problem: Problem, launches: list[Launch]) -> Iterator[Problem]:
+def with_planes(problems: list[Problem], launches: list[Launch]) -> Iterator[Problem]:
     """Append the launches that split a piece's operands, then yield the piece. All pieces share their scratch."""
-    pieces = list(_pieces(problem))
-    scratch = problem.out.new_empty((max(map(_scratch_elements, pieces)),), torch.bfloat16)
+    scratch = problems[0].out.new_empty((max(map(_scratch_elements, problems)),), torch.bfloat16)
     held: dict[tuple[TensorSpec, int], Factor] = {}  # What the previous piece left in the scratch, and where.
-    for piece in pieces:
+    for piece in problems:
         operands = piece.a.values, *[b.values for b, _, _ in piece.branches]
         places = zip(operands, itertools.accumulate(map(_elements, operands), initial=0), strict=False)
         held = {place: held.get(place) or _split(*place, scratch, launches) for place in places}

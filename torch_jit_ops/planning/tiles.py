@@ -94,13 +94,11 @@ HOPPER_16 = (
     HopperTile(144, 128, Cost(0.387, 1.08, 1.39)),
     HopperTile(160, 128, Cost(0.420, 1.15, 1.25)),
     HopperTile(176, 128, Cost(0.448, 1.44, 1.37)),
-    HopperTile(192, 128, Cost(0.480, 1.27, 1.70)),
     HopperTile(208, 128, Cost(0.510, 1.80, 1.67)),
     HopperTile(224, 128, Cost(0.547, 1.84, 1.43)),
     HopperTile(240, 128, Cost(0.577, 2.09, 1.66)),
     HopperTile(144, 256, Cost(0.709, 2.11, 1.55)),
     HopperTile(160, 256, Cost(0.777, 2.21, 1.88)),
-    HopperTile(176, 256, Cost(0.862, 2.81, 1.69)),
 )
 
 HOPPER_8 = (
@@ -148,7 +146,6 @@ PORTABLE = {  # By the bytes in an element.
         PortableTile(64, 64, Cost(0.251, 0.31, 1.85), resident=2, stages=6),
         PortableTile(128, 128, Cost(0.75, 2.0, 2.90), warps=8, stages=3, resident=2),
         PortableTile(128, 128, Cost(0.40, 2.0, 2.90), warps=8, stages=5),
-        PortableTile(128, 256, Cost(0.68, 3.5, 2.90), warps=8),
     ),
     4: (
         PortableTile(16, 32, Cost(2.099, 0.37, 1.79), 256, resident=2, stages=3),

@@ -140,7 +140,7 @@ def multiply_promoted(
     ROLE: gl.constexpr,
     SHAPE: gl.constexpr,
 ) -> tl.tuple:
-    """Each block's product is scaled and added in fp32, while the tensor cores work for a later one or the other role."""
+    """Each block's product is scaled and added in fp32, while the tensor cores work on."""
     EACH: gl.constexpr = len(SHAPE.promoted)
     UNITS: gl.constexpr = SHAPE.blocks * EACH
     for step in range(work.first, work.last):

@@ -151,7 +151,8 @@ def _write(
     BITS: gl.constexpr = 16 if product.residual is None else product.residual.data.dtype.element_ty.primitive_bitwidth
     BATCH: gl.constexpr = max(64 * 32 * 128 // (chunks[0].numel * BITS), 1)
     TOGETHER: gl.constexpr = 1 if product.out.scale is None else 128 // COLS  # Chunks that share a scale.
-    places, residuals, results = (), (), ()
+    places: tl.tuple = ()
+    residuals, results = (), ()
     for j in gl.static_range(gl.constexpr(SHAPE.chunks)):
         places += ((work.row + _place(SHAPE, ROLE, j)[0], work.col + _place(SHAPE, ROLE, j)[1]),)
     for j in gl.static_range(gl.constexpr(SHAPE.chunks)):
