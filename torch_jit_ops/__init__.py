@@ -1,5 +1,6 @@
 """JIT-compiled GPU kernels as PyTorch ops. Importing registers `torch.ops.dgjit`, and touches no GPU."""
 
+from . import nn as nn  # Not in `__all__`, where a star import would hide `torch.nn`.
 from .integrations import _hooks
 from .ops import (
     fp8_linear,
