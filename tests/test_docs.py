@@ -17,9 +17,11 @@ PAGES = [
     "fp8.md",
     "experts.md",
     "pytorch.md",
+    "compile.md",
     "custom-ops.md",
     "layers.md",
     "transformers.md",
+    "deep-gemm.md",
     "../README.md",
 ]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -29,7 +31,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 def test_examples_run(page, tmp_path):
     path = DOCS / page
     text = path.read_text(encoding="utf-8")
-    if HAS_GPU and torch.cuda.get_device_capability() < (8, 9) and re.search(r"quantize\(|fp8=True", text):
+    if HAS_GPU and torch.cuda.get_device_capability() < (8, 9) and re.search(r"quantize\(|fp8=True|to_fp8\(", text):
         pytest.skip("FP8 needs sm_89")
     source = ""
     for example in EXAMPLE.finditer(text):  # Each keeps its line numbers, so a traceback gives the page's own.
