@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import functools
 import json
 import sys
 import traceback
@@ -17,7 +18,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch_jit_ops.nn import GatedMLP, convert
 
 from .backends import DEVICE
-from .layers import BF16, HIDDEN, IN_BF16, ONE_FP8_PRODUCT, distance, randn
+from .compiling import compiled, without_codegen
+from .layers import BF16, HIDDEN, IN_BF16, ONE_FP8_PRODUCT, LlamaStyle, distance, randn
 
 # gloo cannot send FP8 tensors, so there each rank starts from its own, equal copy.
 SENDS = DEVICE == "cuda"
@@ -48,22 +50,41 @@ def compare(way, fp8, mesh):
     torch.manual_seed(0)
     model = convert(nn.Sequential(GatedMLP(HIDDEN, HIDDEN, **BF16), nn.Linear(HIDDEN, HIDDEN, **BF16)), fp8=fp8)
     x = randn(16, HIDDEN)
-    found, wanted = step(WAYS[way](copy.deepcopy(model), mesh), x), step(model, x)
+    spread = WAYS[way](copy.deepcopy(model), mesh)
+    found, wanted = step(spread, x), step(model, x)
+    if way == "tp":  # Its parameters reach the layers as DTensors.
+        with torch.inference_mode():
+            found, wanted = [*found, spread(x)], [*wanted, model(x)]
     distances = [distance(*pair) for pair in zip(found, wanted, strict=True)]
     # Another rounding in 16 bits moves some values to a neighbouring FP8 number.
     assert max(distances) < (ONE_FP8_PRODUCT if fp8 else IN_BF16), distances
+
+
+def compare_compiled(mesh):
+    """The compile backend meets PyTorch's own products on the shards, between collectives."""
+    torch.manual_seed(0)
+    model, x = nn.Sequential(LlamaStyle()), randn(16, HIDDEN)
+    with without_codegen() as graphs:
+        found = step(compiled(tensor_parallel(copy.deepcopy(model), mesh)), x)
+    assert max(distance(*pair) for pair in zip(found, step(model, x), strict=True)) < IN_BF16
+    assert graphs.calls()
+    assert not [call for call in graphs.calls() if call.startswith("aten")]
+
+
+CASES = {f"{way} {fp8}": functools.partial(compare, way, fp8) for way in WAYS for fp8 in PRECISIONS}
+if DEVICE == "cpu":  # One rank has no collectives.
+    CASES["tp compiled"] = compare_compiled
 
 
 def main(folder, rank, ranks):
     backend, timeout = "nccl" if DEVICE == "cuda" else "gloo", datetime.timedelta(seconds=60)
     distributed.init_process_group(backend, f"file://{folder}/store", timeout, int(ranks), int(rank))
     mesh, failures = init_device_mesh(DEVICE, (int(ranks),)), {}
-    for way in WAYS:
-        for fp8 in PRECISIONS:
-            try:
-                failures[f"{way} {fp8}"] = compare(way, fp8, mesh)
-            except Exception:
-                failures[f"{way} {fp8}"] = traceback.format_exc()
+    for name, case in CASES.items():
+        try:
+            failures[name] = case(mesh)
+        except Exception:
+            failures[name] = traceback.format_exc()
     Path(folder, f"{rank}.json").write_text(json.dumps(failures))
     distributed.destroy_process_group()
 

@@ -17,7 +17,8 @@ class Linear(Weights, nn.Linear):
     """`torch.nn.Linear` on `gemm`. It also loads an FP8 `weight` with its `weight_scale_inv`, by dequantising."""
 
     def forward(self, input: Tensor) -> Tensor:  # noqa: A002
-        return _gemm(input, member(self, "weight").t(), member(self, "bias"))
+        # Unlike `t()`, `mT` takes a DTensor parameter in inference mode.
+        return _gemm(input, member(self, "weight").mT, member(self, "bias"))
 
 
 class FP8Linear(Weights, nn.Linear):
