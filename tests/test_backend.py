@@ -1,6 +1,8 @@
 """What the compile backend does to a graph, and what it must leave."""
 
+import logging
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch_jit_ops import dequantize, fp8_linear, gemm, quantize
 from torch_jit_ops.integrations.compile.policy import Candidate, objection
 from torch_jit_ops.runtime import Target
 
-from .support.backends import DEVICE, needs_hopper
+from .support.backends import DEVICE, HAS_GPU, needs_hopper
 from .support.compare import assert_near
 from .support.compiling import compiled, without_codegen
 from .support.samples import BF16, E4M3, F16, F32, F64, randn, scales, weight
@@ -20,6 +22,7 @@ linear, silu, gelu = functional.linear, functional.silu, functional.gelu
 B, S, K, N = 2, 5, 32, 48
 # Of the largest element. Eager code rounds after each step of a formula, where a fused op rounds once.
 PRECISION = {F64: 1e-12, F32: 2.0**-17, BF16: 2.0**-5}
+cpu_only = pytest.mark.skipif(HAS_GPU, reason="which of these forms PyTorch takes depends on the GPU")
 
 
 def outcome(function, tensors):
@@ -156,6 +159,20 @@ def test_projections_that_are_no_pair_stay_apart():
     assert found.calls() == {"gemm+bias+silu": 1, "gemm+silu": 1, "gemm": 2}
 
 
+def test_projections_with_biases_train_apart():
+    found = run(lambda x, w, b: silu(linear(x, w, b)) * linear(x, w * 2, b * 3), *layer(learns=True))
+    assert found.calls(0) == {"gemm+bias": 2}
+
+
+def test_a_region_without_autocast_stays_in_fp32():
+    def function(x, w, b):
+        with torch.autocast(DEVICE, enabled=False):
+            return linear(x, w, b).relu()
+
+    with torch.autocast(DEVICE, BF16):
+        assert run(function, *layer()).calls() == {"gemm+bias+relu": 1}
+
+
 def test_a_value_with_another_user_is_kept():
     def function(x, w, b):
         y, z, twice = linear(x, w, b), linear(x, w), linear(x, w * 2)
@@ -215,6 +232,30 @@ def test_scaled_products(shapes):
 
     tensors = randn(N), randn(16, K).to(E4M3), randn(N, K).to(E4M3), *[scales(math.prod(x)).view(x) for x in shapes]
     assert run(function, *tensors).calls() == {"scaled_gemm+bias+relu": 1}
+
+
+@cpu_only
+def test_scaled_products_with_blocks_and_with_row_scales_in_a_column():
+    a, b = randn(16, 256), weight(256, 256)
+    (x, x_scale), (w, w_scale) = quantize(a, (1, 128)), quantize(b, (128, 128))
+    (y, y_scale), (v, v_scale) = quantize(a, (1, -1)), quantize(b, (1, -1))
+    by_row = [functional.ScalingType.RowWise.value], [functional.SwizzleType.NO_SWIZZLE.value]
+    x_scale, recipe = x_scale.t().contiguous().t(), ([y_scale], *by_row, [v_scale], *by_row, None, BF16)
+    with without_codegen() as found:
+        blocks = compiled(lambda: torch._scaled_mm(x, w.t(), x_scale, w_scale.t(), out_dtype=BF16))()
+        rows = compiled(lambda: torch.ops.aten._scaled_mm_v2(y, v.t(), *recipe))()
+    assert_near(blocks, dequantize(x, x_scale) @ dequantize(w, w_scale).t(), 2.0**-7)
+    assert_near(rows, dequantize(y, y_scale) @ dequantize(v, v_scale).t(), 2.0**-7)
+    assert found.calls() == {"scaled_gemm": 2}
+
+
+@cpu_only
+def test_a_product_that_the_ops_refuse_is_left_without_a_logged_error():
+    with mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "exception") as logged:
+        found = run(lambda x, w, b: (x[0].mul(9).long() @ w.mul(9).long().t()).float(), *layer())
+    assert found.calls() == {"aten.mm": 1}
+    assert "a is torch.int64" in found.reasons()[0]
+    assert not logged.called
 
 
 def test_scaled_products_by_recipe_and_in_groups():

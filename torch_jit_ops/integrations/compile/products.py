@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from torch.nn.functional import ScalingType
 
 from ...registrations.checks import known
+from ...runtime.op import OPS
 from ...runtime.target import Target, device_target
 from . import _inductor, graphs, policy
 from .graphs import Builder, aten, value
@@ -67,7 +68,9 @@ def _scaled_by_recipe(add: Builder, given: dict[str, Any]) -> Call:
     _require(all(list(given[f"recipe_{x}"]) in plain for x in "ab"), "its scales are neither per tensor nor per row")
     _require(not any([*given["swizzle_a"], *given["swizzle_b"]]), "its scales are swizzled")
     _require(not given["contraction_dim"], "it names its contraction")
-    return _scaled(add, given | {name: given[name][0] for name in ("scale_a", "scale_b")})
+    # The recipe says what a scale runs along, whatever its shape.
+    shapes = {"scale_a": [-1, 1], "scale_b": [1, -1]}
+    return _scaled(add, given | {name: add.reshape(given[name][0], shape) for name, shape in shapes.items()})
 
 
 def _scaled_grouped(add: Builder, given: dict[str, Any]) -> Call:
@@ -109,6 +112,15 @@ def _candidate(call: Call, fast_accumulation: bool) -> policy.Candidate:
     return policy.Candidate(kind, a.dtype, count, m, n, k, target_of(a.device), fast_accumulation)
 
 
+def _result(target: Any, args: tuple[Any, ...], **kwargs: Any) -> Any:
+    """Asks the op's output rule itself. Through the dispatcher, a refusal is also logged as an error with its stack."""
+    op = OPS[target.name()]
+    try:
+        return graphs.evaluate(op.allocate, op.signature.join(args, kwargs))
+    except (TypeError, ValueError) as error:
+        raise UnsupportedError(str(error)) from None
+
+
 def _translate(node: Node, settings: policy.Settings) -> Node:
     add, given, wanted = Builder(node), graphs.arguments(node), value(node)
     _require(not _inductor.needs_aten_products(), "another pass of Inductor's is looking for it")
@@ -116,12 +128,10 @@ def _translate(node: Node, settings: policy.Settings) -> Node:
     if not settings.force and (reason := policy.objection(_candidate(call, given.get("use_fast_accum", False)))):
         raise UnsupportedError(reason)
     args = call.a, call.b, *call.rest
-    try:
-        dtype = {} if graphs.evaluate(call.op, *args).dtype == wanted.dtype else {"out_dtype": wanted.dtype}
-        _require(graphs.is_contiguous(wanted), "its result is padded")
-        return add(call.op, *args, **dtype)
-    except (TypeError, ValueError) as error:  # The op's own checks.
-        raise UnsupportedError(str(error)) from None
+    dtype = {} if _result(call.op, args).dtype == wanted.dtype else {"out_dtype": wanted.dtype}
+    _result(call.op, args, **dtype)
+    _require(graphs.is_contiguous(wanted), "its result is padded")
+    return add(call.op, *args, **dtype)
 
 
 def _subject(node: Node) -> str:
