@@ -102,6 +102,12 @@ def test_routers_and_weights_that_others_read_keep_their_precision():
     assert [name for name, x in model.named_modules() if type(x) is FP8Linear] == ["0.called", "0.experts.0"]
 
 
+def test_a_router_is_known_by_its_name_whatever_its_experts_are_called():
+    layers = {"router": nn.Sequential(nn.Linear(8, 2)), "router_gate": nn.Linear(8, 2), "gate": nn.Linear(8, 8)}
+    model = convert(nn.ModuleDict(layers), fp8=True)
+    assert [name for name, x in model.named_modules() if type(x) is FP8Linear] == ["gate"]
+
+
 class Scaled(LlamaStyle):
     def forward(self, x):
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x) * 2)

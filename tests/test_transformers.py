@@ -4,6 +4,7 @@ import copy
 import importlib
 import inspect
 import types
+import warnings
 
 import pytest
 import torch
@@ -53,6 +54,26 @@ def test_generate_keeps_the_implementation_while_decoding():
     with counted() as calls:
         generate(model)
     assert calls["moe"] == 3
+
+
+@pytest.mark.skipif(HAS_GPU, reason="is about the model, and needs no kernel")
+def test_an_fp8_mixture_is_close_to_the_original_when_routed_like_it():
+    stock, routes = tiny_model("phimoe", num_experts_per_tok=2), []
+    model = convert(copy.deepcopy(stock), fp8=True)
+    stock.model.layers[0].mlp.router.register_forward_hook(lambda _, __, result: routes.append(result))
+    model.model.layers[0].mlp.router.register_forward_hook(lambda *_: routes[0])
+    wanted = logits(stock).float()
+    assert ((logits(model) - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max() < FP8_NETWORK
+
+
+def test_convert_says_that_it_skips_conv1d():
+    model = tiny_model("gpt2")
+    with pytest.warns(UserWarning, match="left 4 Conv1D layers alone, such as 'transformer.h.0.attn.c_attn'"):
+        convert(model, fp8=True)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+    with warnings.catch_warnings(action="error"):
+        convert(model, filter=lambda name, _: name == "lm_head")
+        convert(model, revert=True)
 
 
 @needs_fp8

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch import nn
 
 _HEADS = ("lm_head", "embed_out", "output", "head", "classifier", "score")
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+_GATES = ("gate", "shared_expert_gate")  # Routers, but only beside experts.
 
 
 @functools.cache
@@ -40,8 +40,9 @@ def _sensitive_below(module: nn.Module, is_root: bool) -> Iterator[nn.Module]:
             yield from head.modules()
     if is_root or hasattr(kind, "get_output_embeddings"):
         yield from [getattr(children[name], "base_layer", children[name]) for name in _HEADS if name in children]
-    if "experts" in children:
-        yield from [part for name in _ROUTERS if name in children for part in children[name].modules()]
+    for name, child in children.items():
+        if "router" in name.split("_") or (name in _GATES and "experts" in children):
+            yield from child.modules()
     # A reader would take FP8 data for the real values. peft's wrappers read it only to merge, which raises.
     if "base_layer" not in children and (read := _weights_read_by(kind)):
         for name, part in module.named_modules():

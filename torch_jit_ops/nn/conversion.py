@@ -48,6 +48,11 @@ def _is_mlp(module: nn.Module) -> bool:
     return isinstance(module, AdoptedMLP) or (not isinstance(module, GatedMLP) and is_gated_mlp(type(module).forward))
 
 
+def _is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is `[K, N]`."""
+    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+
+
 def _without_outside_ties(layers: set[nn.Module], holders: dict[int, list[nn.Module]]) -> set[nn.Module]:
     """The layers whose weights can be replaced, because every module that holds them is among the layers."""
     while True:
@@ -96,7 +101,8 @@ def convert(
     """Make the linear layers, gated MLPs and expert layers of `model` run on the ops, in place, and return it.
 
     Each module stays the same object, with its name, children, hooks and mode. Parameters stay the same objects too,
-    unless they are quantised or dequantised, which leaves them frozen.
+    unless they are quantised or dequantised, which leaves them frozen. Subclasses of `torch.nn.Linear` are left alone,
+    and so, with a warning, is GPT-2's `Conv1D`.
 
     Args:
         model: Any module, which may itself be a layer.
@@ -118,11 +124,17 @@ def convert(
     names = {
         module: name
         for name, module in model.named_modules()
-        if (_is_layer(module) or _is_mlp(module))
+        if (_is_layer(module) or _is_mlp(module) or _is_conv1d(module))
         and module not in adapters
         and (not revert or isinstance(module, (Weights, AdoptedMLP)))
         and (filter is None or filter(name, module))
     }
+    if turned := [names.pop(module) for module in list(names) if _is_conv1d(module)]:
+        warnings.warn(
+            f"convert left {len(turned)} Conv1D layers alone, such as {turned[0]!r}, because they are not "
+            "torch.nn.Linear. torch.compile(model, backend='dgjit') runs them on the ops, in their own precision",
+            stacklevel=2,
+        )
     if patched := [names.pop(module) for module in list(names) if not follows_class(module)]:
         warnings.warn(f"convert left {patched} alone, because their forward has been replaced", stacklevel=2)
     layers = [module for module in names if _is_layer(module)]
