@@ -35,6 +35,7 @@ POINTWISE = {
     "silu": Pointwise(functional.silu, _silu_slope),
 }
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+GATED_FORMS = {pointwise: name for name, pointwise in GATED.items()}
 
 
 def check_activation(name: str | None, allowed: tuple[str | None, ...] = (None, *POINTWISE, *GATED)) -> None:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..registrations.activations import GATED_FORMS
 from ..registrations.routing import combine_pairs, scatter_tokens, sort_pairs
 from ._calls import is_plain_fp32
 from ._formulas import NUMBER, OTHER, gate_form, gate_settings
-from ._fusing import GATED_FORMS, activation_of
+from ._fusing import activation_of
 from ._storage import Weights, scale_by_rows
 from .experts import Projection, projection, run_moe
 

@@ -7,8 +7,6 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.modules import module as _modules
 
-GATED_FORMS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
-
 _LIBRARIES = ("torch.nn.modules.activation", "transformers.activations")
 _ACTIVATIONS = {
     "SiLU": "silu",

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import GatedActivation
-from ..registrations.activations import GATED, check_activation
+from ..registrations.activations import GATED, GATED_FORMS, check_activation
 from ._calls import is_plain_fp32, member
-from ._fusing import GATED_FORMS, activation_of, has_global_hooks, is_hooked
+from ._fusing import activation_of, has_global_hooks, is_hooked
 from .linear import FP8Linear, Linear
 
 _gated_linear = torch.ops.dgjit.gated_linear.default

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from ...registrations.activations import GATED
+from ...registrations.activations import GATED_FORMS
 from . import graphs
 from .calls import Product
 from .formulas import RULES, Formula, activation_in
 from .graphs import aten, value
 
 MOST_TERMS = 4
-_GATED_FORM = {pointwise: name for name, pointwise in GATED.items()}
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 
@@ -106,8 +105,8 @@ def matches(traced: dict[Node, Traced]) -> Iterator[Match]:
             name = activation_in(formula, *order)
             if halves == [None] and name:
                 yield Match(node, name, products)
-            elif name in _GATED_FORM and (halves == [None, None] or (halves == [0, 1] and len(products) == 1)):
-                yield Match(node, _GATED_FORM[name], products)
+            elif name in GATED_FORMS and (halves == [None, None] or (halves == [0, 1] and len(products) == 1)):
+                yield Match(node, GATED_FORMS[name], products)
 
 
 def other_users(node: Node, end: Node, traced: dict[Node, Traced]) -> set[Node]:
