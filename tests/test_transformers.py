@@ -62,8 +62,8 @@ def test_an_fp8_mixture_is_close_to_the_original_when_routed_like_it():
     model = convert(copy.deepcopy(stock), fp8=True)
     stock.model.layers[0].mlp.router.register_forward_hook(lambda _, __, result: routes.append(result))
     model.model.layers[0].mlp.router.register_forward_hook(lambda *_: routes[0])
-    wanted = logits(stock).float()
-    assert ((logits(model) - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max() < FP8_NETWORK
+    wanted = logits(stock)
+    assert distance(logits(model), wanted) < FP8_NETWORK
 
 
 def test_convert_says_that_it_skips_conv1d():
