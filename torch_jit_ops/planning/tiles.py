@@ -93,7 +93,6 @@ HOPPER_16 = (
     HopperTile(112, 128, Cost(0.321, 0.85, 1.39)),
     HopperTile(144, 128, Cost(0.387, 1.08, 1.39)),
     HopperTile(160, 128, Cost(0.420, 1.15, 1.25)),
-    HopperTile(176, 128, Cost(0.448, 1.44, 1.37)),
     HopperTile(208, 128, Cost(0.510, 1.80, 1.67)),
     HopperTile(224, 128, Cost(0.547, 1.84, 1.43)),
     HopperTile(240, 128, Cost(0.577, 2.09, 1.66)),

@@ -187,15 +187,15 @@ def _write(
 def _settle(
     chunks: tl.tuple, product: Product, schedule: Schedule, work: Work, ROLE: gl.constexpr, SHAPE: gl.constexpr
 ) -> tl.tuple:
-    lost, indices, settled = gl.zeros_like(chunks[0]) != 0, (), ()
-    for j in gl.static_range(len(chunks)):
-        row, col = work.row + _place(SHAPE, ROLE, 0)[0], work.col + j % SHAPE.chunks * SHAPE.chunk
-        indices += (_indices(chunks[0], row, col),)
-        lost |= is_lost(chunks[j], schedule, work, *indices[j])
+    row, sizes, settled = work.row + _place(SHAPE, ROLE, 0)[0], gl.abs(chunks[0]), ()
+    for j in gl.static_range(1, len(chunks)):
+        sizes += gl.abs(chunks[j])
+    lost = is_lost(sizes, schedule, work, *_indices(sizes, row, work.col))
     any_lost = gl.max(gl.max(lost.to(gl.int32), 1), 0) > 0
     for j in gl.static_range(len(chunks)):
+        rows, cols = _indices(sizes, row, work.col + j % SHAPE.chunks * SHAPE.chunk)
         settled += (
-            settle(chunks[j], any_lost, product.a, product.parts[j // SHAPE.chunks].b, schedule, work, *indices[j]),
+            settle(chunks[j], any_lost, product.a, product.parts[j // SHAPE.chunks].b, schedule, work, rows, cols),
         )
     return settled
 
