@@ -42,6 +42,14 @@ def _store_block(problem: Problem, shape: Shape) -> arguments.Block | None:
     return arguments.Block(shape.chunk, 64, cut) if shape.swap else arguments.Block(64, shape.chunk, cut)
 
 
+def _streams(problem: Problem) -> bool:
+    """Whether the few blocks that need a piece of b read it together, so that L2 need not keep it."""
+    if problem.groups:
+        return problem.has_row_groups and problem.groups.expected <= 64
+    m, _, k = problem.extents
+    return m <= (512 if k >= 1024 else 256)
+
+
 def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Launch:
     schedule, count = arguments.schedule(problem, choice, pointers=False)
     # With more work than SMs, some would get two blocks of this launch, and others none.
@@ -56,9 +64,6 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Laun
     short = 0 if lane.transposed or problem.has_row_groups else m % tile.rows
     maps = _map(view, lane, 0 if short == m or problem.sources else None), _map(view, lane, short), b_maps
     cluster = 1 + choice.paired
-    # Weights that one wave of blocks reads are not worth keeping in L2.
-    rows = problem.groups.expected if problem.groups and problem.has_row_groups else m
-    streams = rows <= (512 if problem.extents[2] >= 1024 else 256)
     # A split tile ends with a merge, during which the next kernel has time to start.
     prefetch, lead = (48 if shares_sm else 32) * 1024, 4 * (choice.ways == 1)
     feed = Feed(
@@ -69,7 +74,7 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Laun
         Int(cluster),
         None if problem.groups else Int(prefetch // (tile.cols * tile.depth)),
         Int(lead),
-        Int(int(streams)),
+        Int(int(_streams(problem))),
     )
     a = arguments.operand(problem.a, problem.sources is not None, problem.quantizes, problem.sources)
     return Launch(

@@ -142,9 +142,9 @@ PORTABLE = {  # By the bytes in an element.
     2: (
         PortableTile(16, 64, Cost(0.142, 0.18, 1.72), 256, resident=2),
         PortableTile(32, 128, Cost(0.302, 0.34, 1.93), resident=2),
-        PortableTile(64, 64, Cost(0.251, 0.31, 1.85), resident=2, stages=6),
-        PortableTile(128, 128, Cost(0.75, 2.0, 2.90), warps=8, stages=3, resident=2),
-        PortableTile(128, 128, Cost(0.40, 2.0, 2.90), warps=8, stages=5),
+        PortableTile(64, 64, Cost(0.33, 0.5, 1.85), resident=2, stages=6),
+        PortableTile(128, 128, Cost(0.86, 2.7, 2.90), warps=8, stages=3, resident=2),
+        PortableTile(128, 128, Cost(0.44, 2.3, 2.50), warps=8, stages=5),
     ),
     4: (
         PortableTile(16, 32, Cost(2.099, 0.37, 1.79), 256, resident=2, stages=3),
