@@ -228,7 +228,7 @@ def test_each_suite_gets_a_table_json_and_a_plot(tmp_path, capsys):
     page = (tmp_path / "fp8.md").read_text()
     assert page in capsys.readouterr().out
     assert "| b | 10.0 | 5.0 | refuses | 0.500 |" in page
-    assert "| at least 0.97 | 0.500 | missed |" in page
+    assert "| at least 1.03 | 0.500 | missed |" in page
     assert json.loads((tmp_path / "gemm-fp16.json").read_text())["environment"] == report.environment()
     assert (tmp_path / "fp8.png").read_bytes().startswith(b"\x89PNG")
 

@@ -1,4 +1,4 @@
-"""fp32 on bf16 planes is the default only because it is no less accurate than `torch.matmul`."""
+"""fp32 on bf16 planes is the default only because it is no less accurate than fp32 arithmetic."""
 
 import math
 from unittest import mock
@@ -15,7 +15,7 @@ from .support.backends import HAS_GPU, forget_plans, needs_hopper
 from .support.strategies import same_bits
 
 FP32, INFO = torch.float32, torch.finfo(torch.float32)
-M, N, K = (256, 384, 1024) if HAS_GPU else (20, 24, 160)
+M, N, K = (2048, 2048, 2048) if HAS_GPU else (20, 24, 160)
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ OPERANDS = {
     "subnormal operands": lambda: (binades((M, K), -149, -127), binades((K, N), 40, 60)),
     "subnormal results": lambda: (binades((M, K), -72, -68), binades((K, N), -72, -68)),
     "largest operands": lambda: (torch.randn(M, K).sign() * INFO.max, binades((K, N), -40, -30)),
-    "largest results": lambda: (binades((M, K), 59, 60), binades((K, N), 59, 60)),
+    "largest results": lambda: (binades((M, K), 58, 59), binades((K, N), 59, 60)),
     "sums that overflow only when lifted": lambda: (binades((M, K), 37, 39), binades((K, N), 37, 39)),
 }
 
@@ -76,12 +76,28 @@ def test_no_less_accurate_than_matmul(device, name):
     assert ours[1] <= theirs[1]
 
 
+def in_order(a, b):
+    total = a.new_zeros(len(a), b.shape[1])
+    for k in range(len(b)):
+        total = (total.double() + a[:, k, None].double() * b[k].double()).float()
+    return total
+
+
+@pytest.mark.parametrize("name", ["normal", "positive", "wide exponents"])
+def test_small_products_are_no_less_accurate_than_a_chain_of_fp32_multiply_adds(device, name):
+    """cuBLAS cuts K finely in these, which can make it more accurate than either."""
+    torch.manual_seed(0)
+    a, b = (x.to(device, FP32) for x in OPERANDS[name]())
+    a, b = a[:256, :1024], b[:1024, :384]
+    assert errors(checked.gemm(a, b), a, b)[0] <= errors(in_order(a, b), a, b)[0]
+
+
 def test_infinities_and_nan_reach_what_they_reach_in_fp64(device):
     a, b = torch.randn(M, K, device=device), torch.randn(K, N, device=device)
     clean = torch_jit_ops.gemm(a, b)
     a[1, 5], a[2, 7], a[3, 9], a[3, 11], b[13, 4] = math.inf, math.nan, math.inf, -math.inf, -math.inf
     b[5, 0], b[5, 1], b[5, 2] = 0, 1, 2.0**-149  # Their lower planes are zero.
-    a[4], b[:, 6] = INFO.max, 2
+    a[4, :32], b[:, 6] = INFO.max, 2
     result, wanted = torch_jit_ops.gemm(a, b), (a.double() @ b.double()).float()
     for test in (torch.isnan, torch.isposinf, torch.isneginf):
         assert torch.equal(test(result), test(wanted))

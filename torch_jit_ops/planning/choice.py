@@ -183,7 +183,9 @@ def choose(problem: Problem, sms: int, options: Options, precision: str) -> Choi
     kind = Kind(hopper, size, *traits, rows, precision == "planes", *_units(problem, size))
     in_step = not groups or (problem.has_row_groups and m >= 1024 and not problem.sources)
     freedom = Freedom(
-        not (options.batch_invariant or groups), hopper and sms > 1 and in_step and not problem.quantizes, not groups
+        not (options.batch_invariant or groups),
+        hopper and sms % 2 == 0 and in_step and not problem.quantizes,
+        not groups,
     )
     m += -m % min(max(rows // 4, 1), 16)  # Neighbouring sizes share an answer.
     found = _cheapest(kind, Extents(m, n * branches, k * size, batch, size), sms, freedom)
