@@ -75,7 +75,6 @@ HOPPER_16 = (
     HopperTile(64, 64, Cost(0.183, 0.48, 1.17), shares_sm=True),
     HopperTile(64, 96, Cost(0.184, 0.34, 1.52), 256),
     HopperTile(64, 128, Cost(0.218, 0.42, 1.59)),
-    HopperTile(80, 64, Cost(0.133, 0.46, 1.78)),
     HopperTile(96, 64, Cost(0.147, 0.59, 1.52)),
     HopperTile(160, 64, Cost(0.229, 0.64, 1.44)),
     HopperTile(128, 64, Cost(0.182, 0.90, 1.39)),
