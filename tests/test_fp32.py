@@ -11,7 +11,7 @@ from torch_jit_ops.planning import planes
 
 from .support import checked, plans
 from .support.accuracy import COARSE, assert_within, expected
-from .support.backends import HAS_GPU, forget_plans, needs_hopper
+from .support.backends import HAS_GPU, forget_plans, needs_hopper, tf32
 from .support.strategies import same_bits
 
 FP32, INFO = torch.float32, torch.finfo(torch.float32)
@@ -130,7 +130,7 @@ def test_scratch_is_bounded(shape):
 @needs_hopper
 @pytest.mark.parametrize("layouts", [("padded", "padded_transposed"), ("padded_transposed", "padded")], ids=str)
 @pytest.mark.parametrize("m", [5, 300])
-def test_tf32_in_any_layout(monkeypatch, m, layouts):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_tf32_in_any_layout(m, layouts):
     a, b = checked.operands(m, 520, 1000, FP32, "cuda", layouts)
-    assert_within(torch_jit_ops.gemm(a, b), expected(a, b, c=COARSE))
+    with tf32():
+        assert_within(torch_jit_ops.gemm(a, b), expected(a, b, c=COARSE))

@@ -12,7 +12,7 @@ import torch_jit_ops
 
 from .support import checked, plans, strategies
 from .support.accuracy import ACTIVATIONS, COARSE, GATED, assert_within, expected
-from .support.backends import needs_gpu
+from .support.backends import needs_gpu, tf32
 from .support.checked import operands
 from .support.strategies import FLOATS, HALF, Epilogue, examples, extents, integers, laid_out, normal, same_bits
 
@@ -149,12 +149,8 @@ def test_fp16_result_overflows_to_infinity(backend):
 def test_fp32_is_tf32_only_while_the_setting_says_so(backend):
     a, b = operands(70, 72, 96, torch.float32, backend.device)
     exact = checked.gemm(a, b)
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
-    try:
+    with tf32():
         coarse = torch_jit_ops.gemm(a, b)
-    finally:
-        matmul.fp32_precision = before
     assert_within(coarse, expected(a, b, c=COARSE))
     assert backend.device == "cpu" or not torch.equal(coarse, exact)
     assert same_bits(torch_jit_ops.gemm(a, b), exact)

@@ -77,3 +77,14 @@ def forced(chosen, planes=False):
             yield
     finally:
         forget_plans()
+
+
+@contextlib.contextmanager
+def tf32():
+    """`monkeypatch` cannot restore this setting, which is no real attribute."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
