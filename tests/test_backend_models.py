@@ -5,6 +5,7 @@ import collections
 import pytest
 import torch
 from torch._inductor import config
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_jit_ops.bench.architectures import settle_routing
 from torch_jit_ops.integrations.compile import products, report
@@ -62,8 +63,13 @@ def tiny(name):
 
 
 def forward_products(found):
-    """Without the rotary embedding's outer product. Some releases mask the experts' product before its activation."""
+    """Without the rotary embedding's outer product. Some releases mask the experts' product before its activation.
+
+    Attention is left out too. It is two plain products where no fused kernel takes its mask, as BERT's on a GPU.
+    """
     calls = collections.Counter(found.calls(0))
+    if not any("_scaled_dot_product" in str(node.target) for node in found.graphs[0].nodes):
+        calls["gemm"] -= 2
     calls["grouped_gemm"] += calls.pop("grouped_gemm+swiglu", 0)
     return {name: count for name, count in calls.items() if count and name != "aten.bmm"}
 
@@ -75,6 +81,11 @@ def test_inference(name):
     with torch.no_grad(), without_codegen() as found:
         assert_near(compiled(forward)(), forward(), precision)
     assert forward_products(found) == MODELS[name][1]
+
+
+def test_inference_with_unfused_attention():
+    with sdpa_kernel(SDPBackend.MATH):
+        test_inference("bert")
 
 
 def gradients_of(model, result):
