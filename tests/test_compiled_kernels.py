@@ -86,8 +86,9 @@ def test_layers_fit_every_gpu_without_spills(name, m, dtype):
 
 @pytest.mark.parametrize("case", PORTABLE, ids=str)
 def test_portable_tile_does_not_spill(case):
-    (launch,) = plain(case, ADA)
-    assert compiled(launch.variant, ADA.arch).resources()["STACK"] == 0
+    target = Target.named("sm_80") if case.planes else ADA  # The planner takes no planes on sm_89.
+    (launch,) = plain(case, target)
+    assert compiled(launch.variant, target.arch).resources()["STACK"] == 0
 
 
 @pytest.mark.parametrize("case", [case for case in PORTABLE if case.dtype == BF16], ids=str)
