@@ -81,7 +81,9 @@ def multiply(
     previous, last = 0, work.last
     if SHAPE.in_planes:
         last += (work.last - work.first) * (PASSES - 2)
-    gl.assume(work.first < last)  # With a path around the loop, ptxas may serialise the products.
+    # With a path around the loop, or a division between it and the last wait, ptxas may serialise the products.
+    ptx.have_ready((work.row, work.col) + work.batch)
+    gl.assume(work.first < last)
     for step in range(work.first, last):
         totals = wgmma.start_direct(totals, _await_stage(product, schedule, work, step, at, SHAPE), ROLE, SHAPE)
         totals = wgmma.finish(totals, 1)  # This step's products stay in flight, so the free stage is the previous one.

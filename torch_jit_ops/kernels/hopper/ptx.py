@@ -31,6 +31,12 @@ def uniform(value: tl.tensor) -> tl.tensor:
     return _run("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", (value,))
 
 
+@gluon.jit
+def have_ready(values: tl.tuple) -> None:
+    """No instruction. It keeps LLVM from moving the computation of `values` down to their first use."""
+    _run("", values)
+
+
 @gluon.constexpr_function
 def _by_one_thread(text: str) -> str:
     """For a whole warp. In a branch of one thread, ptxas would not use its uniform registers."""
