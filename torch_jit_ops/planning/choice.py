@@ -175,8 +175,6 @@ def choose(problem: Problem, sms: int, options: Options, precision: str) -> Choi
         batch, most_rows = groups.likely_filled, min(math.ceil(3 * groups.expected), groups.largest)
         m = math.ceil(groups.expected)
     rows = min(1 << (most_rows - 1).bit_length(), 128)
-    if hopper and size == 2 and layouts.is_transposed(problem.a.values) and not problem.has_row_groups:
-        rows = max(rows, 64)  # Shorter tiles would need a copy.
     if problem.a.planes:
         k *= PASSES.value
     traits = problem.quantizes, branches == 2, scales_each_col, problem.out_scale is not None

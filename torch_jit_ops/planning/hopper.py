@@ -11,16 +11,28 @@ from .problem import Branch, Factor, Problem
 from .tiles import Choice, HopperTile
 
 
-def _source(factor: Factor) -> Source:
-    loaded = factor.loaded
-    return Source(loaded.dtype, layouts.is_transposed(loaded), factor.stepped and factor.block, bool(factor.planes))
+def _source(factor: Factor, clipped: bool) -> Source:
+    loaded, scale_block = factor.loaded, factor.stepped and factor.block
+    return Source(loaded.dtype, layouts.is_transposed(loaded), scale_block, bool(factor.planes), clipped)
 
 
-def _map(view: layouts.Mapped, lane: Lane, height: int | None = None) -> TensorMap:
-    """With `height`, a box has only so many runs."""
-    height = lane.box_bytes // lane.run if height is None else height
-    block = (*view.ones, height, lane.run // lane.size) if height else ()
-    return TensorMap(view.seen, block, lane.run if lane.run <= 128 else 0, lane.element == "tf32")
+def _maps(view: layouts.Mapped, lane: Lane, rows: int) -> tuple[TensorMap, TensorMap]:
+    """For the whole boxes of an operand of `rows`, and for the one that they end in. An unused map is blank.
+
+    A run that is shorter than its swizzle still takes the whole of it in shared memory.
+    """
+    height, width = lane.box_bytes // lane.run, lane.run // lane.size
+    if lane.transposed:
+        whole, rest = divmod(rows + -rows % 8, width)
+        last = height, rest
+    else:
+        whole, rest = divmod(rows, height)
+        last = rest, width
+    options = lane.run if 16 < lane.run <= 128 else 0, lane.element == "tf32"
+    return (
+        TensorMap(view.seen, (*view.ones, height, width) if rows and (whole or not lane.clipped) else (), *options),
+        TensorMap(view.seen, (*view.ones, *last) if rest and lane.clipped else (), *options),
+    )
 
 
 @functools.lru_cache(maxsize=256)  # A weight comes again with each new batch size.
@@ -28,7 +40,8 @@ def _weights(branches: tuple[Branch, ...], shape: Shape, block: arguments.Block 
     """Their maps, their parts and their batch steps."""
     views = [layouts.mapped(b.loaded, shape.a.windowed) for b, _, _ in branches]
     parts = [arguments.part(x, arguments.operand(x.b, pointers=False), shape.b[0].rows, block) for x in branches]
-    return Packed(tuple(map(_map, views, shape.b))), Packed(tuple(parts)), Packed(tuple([x.steps for x in views]))
+    maps = [_maps(view, lane, branches[0].b.values.shape[-2]) for view, lane in zip(views, shape.b, strict=True)]
+    return Packed(tuple(maps)), Packed(tuple(parts)), Packed(tuple([x.steps for x in views]))
 
 
 def _store_block(problem: Problem, shape: Shape) -> arguments.Block | None:
@@ -55,22 +68,20 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Laun
     # With more work than SMs, some would get two blocks of this launch, and others none.
     shares_sm = tile.shares_sm and count <= sms and not problem.groups
     windowed = schedule.k_bounds is not None and schedule.starts_anywhere.value
-    weights = tuple([_source(b) for b, _, _ in problem.branches])
-    shape = shape_of(tile, _source(problem.a), weights, problem.out.dtype.itemsize, windowed, shares_sm)
-    block, lane, view = _store_block(problem, shape), shape.raw, layouts.mapped(problem.a.loaded, windowed)
+    # What is left over in place of b's rows might pass for a sum that planes have lost.
+    weights = tuple([_source(b, b.planes is None) for b, _, _ in problem.branches])
+    source = _source(problem.a, not problem.has_row_groups)
+    shape = shape_of(tile, source, weights, problem.out.dtype.itemsize, windowed, shares_sm)
+    block, view = _store_block(problem, shape), layouts.mapped(problem.a.loaded, windowed)
     b_maps, parts, b_steps = _weights(problem.branches, shape, block)
 
-    m = problem.out.shape[-2]
-    short = 0 if lane.transposed or problem.has_row_groups else m % tile.rows
-    maps = _map(view, lane, 0 if short == m or problem.sources else None), _map(view, lane, short), b_maps
+    maps = *_maps(view, shape.raw, 0 if problem.sources else problem.out.shape[-2]), b_maps
     cluster = 1 + choice.paired
     # A split tile ends with a merge, during which the next kernel has time to start.
     prefetch, lead = (48 if shares_sm else 32) * 1024, 4 * (choice.ways == 1)
     feed = Feed(
         view.steps,
         b_steps,
-        Int(m - short if short else -1),
-        Int(short * lane.run * lane.boxes),
         Int(cluster),
         None if problem.groups else Int(prefetch // (tile.cols * tile.depth)),
         Int(lead),

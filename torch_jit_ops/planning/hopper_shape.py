@@ -30,17 +30,18 @@ class Source(NamedTuple):
     transposed: bool
     scale_block: int
     in_planes: bool
+    clipped: bool
 
 
-_QUANTIZED = Source(torch.float8_e4m3fn, False, 1, False)
+_QUANTIZED = Source(torch.float8_e4m3fn, False, 1, False, False)
 
 
 def _lane(source: Source, rows: int, depth: int, start: int, windowed: bool, scales: tuple[int, int]) -> Lane:
     size = source.dtype.itemsize
     run = math.gcd(rows * size, 128) if source.transposed else 128
     boxes = (rows * size if source.transposed else depth) // run
-    element = _ELEMENTS[source.dtype]
-    return Lane(element, size, rows, start, run, boxes, rows * depth // boxes, source.transposed, windowed, *scales)
+    form = source.transposed, windowed, source.clipped
+    return Lane(_ELEMENTS[source.dtype], size, rows, start, run, boxes, rows * depth // boxes, *form, *scales)
 
 
 def _instructions(tile: HopperTile, a: Lane, b: list[Lane], chunk: int, widest: int) -> tuple[Instruction, ...]:
@@ -94,7 +95,7 @@ def shape_of(
     raw, stage_bytes = rows, (tile.rows + tile.cols) * tile.depth
     if quantizes:  # One box, which is not swizzled.
         run = 2 * tile.depth
-        raw = Lane(_ELEMENTS[a.dtype], 2, tile.rows, stage_bytes, run, 1, run * tile.rows, False, False)
+        raw = Lane(_ELEMENTS[a.dtype], 2, tile.rows, stage_bytes, run, 1, run * tile.rows, False, False, a.clipped)
         stage_bytes += raw.box_bytes
 
     direct = () if fp8 else _instructions(tile, rows, parts, chunk, 256)

@@ -27,7 +27,7 @@ def launches_for(problem: Problem, choice: Choice, sms: int, precision: str) -> 
     tile = choice.tile
     by_tma = isinstance(tile, HopperTile)
     # TMA starts a run of memory only at a multiple of 16 bytes, while a group starts at any row.
-    a = _readable(problem.a, by_tma, launches, by_tma and (tile.rows < 64 or problem.has_row_groups))
+    a = _readable(problem.a, by_tma, launches, by_tma and problem.has_row_groups)
     weights = [_readable(branch.b, by_tma, launches) for branch in problem.branches]
     if launches:
         branches = tuple(branch._replace(b=b) for branch, b in zip(problem.branches, weights, strict=True))

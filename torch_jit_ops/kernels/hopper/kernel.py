@@ -80,7 +80,7 @@ def _supply(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexp
 
 @gluon.jit
 def hopper_gemm(maps: tl.tuple, product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) -> None:
-    """`maps` are those of a, of its short tile and of each part's b. `ptx.map_address` finds them."""
+    """`maps` has two for a and two for each part's b. `ptx.map_address` finds them."""
     FIRST: gl.constexpr = 0
     SUPPLY: gl.constexpr = 40 if product.a.sources is None else 56  # Registers.
     ring.init_barriers(product, feed, SHAPE)

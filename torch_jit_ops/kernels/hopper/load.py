@@ -10,37 +10,58 @@ from . import ptx, ring
 from ._gluon import gl, gluon
 from .shape import Feed
 
-# The kernel's tensor maps. Those of the parts come last.
-_A, _EDGE, _B = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
+
+@gluon.jit
+def _clipped(extent: tl.tensor, start: tl.tensor, LANE: gl.constexpr) -> tl.tensor:
+    rows = min(extent - start, LANE.rows) if LANE.clipped else gl.to_tensor(LANE.rows)
+    return rows + (-rows & 7) if LANE.transposed else rows  # Runs are made of 16 bytes.
+
+
+@gluon.jit
+def _extents(schedule: Schedule, work: Work, SHAPE: gl.constexpr) -> tl.tuple:
+    """How many rows of a and of b to load.
+
+    TMA is slower past the end of a tensor than on rows from DRAM, so the last tile leaves that part out. What
+    stays in its place only reaches results that are not stored.
+    """
+    rows = _clipped(schedule.m, work.row, gl.constexpr(SHAPE.raw))
+    return rows, _clipped(schedule.n, work.col, gl.constexpr(SHAPE.b[0]))
 
 
 @gluon.jit
 def _boxes(
     VERB: gl.constexpr,
-    source: tl.tensor,
     steps: tl.tuple,
     work: Work,
     row: tl.tensor,
+    rows: tl.tensor,
     depth: tl.tensor,
     stage: tl.tensor,
     barrier: tl.tensor,
     policy: tl.tensor,
+    OPERAND: gl.constexpr,
     LANE: gl.constexpr,
 ) -> None:
-    HEIGHT: gl.constexpr = LANE.box_bytes // LANE.run
+    """Each operand has two maps: one for whole boxes, and one for the box in which it ends."""
+    RUN: gl.constexpr = LANE.run // LANE.size
     for i in gl.static_range(gl.constexpr(LANE.boxes)):
-        at = ring.coordinates(steps, work, row, depth, LANE.transposed, LANE.windowed, HEIGHT)
-        at = at[: len(at) - 1] + (at[len(at) - 1] + i * LANE.run // LANE.size,)
-        ptx.tma_box(VERB, source, at, stage + (LANE.start + i * LANE.box_bytes), barrier, policy)
+        whole = rows >= ((i + 1) * RUN if LANE.transposed else LANE.rows)
+        source = gl.where(whole, ptx.map_address(2 * OPERAND), ptx.map_address(2 * OPERAND + 1))
+        at = ring.coordinates(steps, work, row, depth, LANE.transposed, LANE.windowed, LANE.box_bytes // LANE.run)
+        at = at[: len(at) - 1] + (at[len(at) - 1] + i * RUN,)
+        if i == 0 or not LANE.transposed or rows > i * RUN:
+            ptx.tma_box(VERB, source, at, stage + (LANE.start + i * LANE.box_bytes), barrier, policy)
 
 
 @gluon.jit
-def _copy(shared: tl.tensor, step: tl.tensor, arguments: tl.tuple, policy: tl.tensor, LANE: gl.constexpr) -> None:
+def _copy(
+    shared: tl.tensor, step: tl.tensor, box: tl.tuple, policy: tl.tensor, OPERAND: gl.constexpr, LANE: gl.constexpr
+) -> None:
     """The blocks of a pair take turns to fetch what they share."""
     if not shared:
-        _boxes("load", *arguments, policy, LANE)
+        _boxes("load", *box, policy, OPERAND, LANE)
     elif (step ^ gl.program_id(0)) & 1:
-        _boxes("multicast", *arguments, policy, LANE)
+        _boxes("multicast", *box, policy, OPERAND, LANE)
 
 
 @gluon.jit
@@ -59,33 +80,20 @@ def _shared_operands(schedule: Schedule, feed: Feed, work: Work, count: tl.tenso
 @gluon.jit
 def _prefetch(product: Product, schedule: Schedule, feed: Feed, policy: tl.tensor, SHAPE: gl.constexpr) -> None:
     """Only a hint, so it is safe while the previous kernel still writes: L2 is coherent."""
-    if product.a.sources is None:
-        ptx.prefetch_map(ptx.map_address(_A))
-        ptx.prefetch_map(ptx.map_address(_EDGE))
-    for i in gl.static_range(len(SHAPE.b)):
-        ptx.prefetch_map(ptx.map_address(_B + i))
-    if feed.prefetch is not None:
-        work = locate(schedule, gl.program_id(0))
-        for step in range(work.first, min(work.first + feed.prefetch, work.last)):
-            for i in gl.static_range(len(SHAPE.b)):
-                source, depth = ptx.map_address(_B + i), step * schedule.tile_k
-                _boxes(
-                    "prefetch",
-                    source,
-                    feed.b_steps[i],
-                    work,
-                    work.col,
-                    depth,
-                    step,
-                    step,
-                    policy,
-                    gl.constexpr(SHAPE.b[i]),
-                )
+    for i in gl.static_range(0 if product.a.sources is None else 2, 2 + 2 * len(SHAPE.b)):
+        ptx.prefetch_map(ptx.map_address(i))
+    if feed.prefetch is not None:  # noqa: SIM102
+        if gl.program_id(0) < work_count(schedule):
+            work = locate(schedule, gl.program_id(0))
+            cols = _extents(schedule, work, SHAPE)[1]
+            for step in range(work.first, min(work.first + feed.prefetch, work.last)):
+                for i in gl.static_range(len(SHAPE.b)):
+                    box = feed.b_steps[i], work, work.col, cols, step * schedule.tile_k, step, step
+                    _boxes("prefetch", *box, policy, 1 + i, gl.constexpr(SHAPE.b[i]))
 
 
 @gluon.jit
 def load(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) -> None:
-    B_BYTES: gl.constexpr = SHAPE.b[0].boxes * SHAPE.b[0].box_bytes * len(SHAPE.b)
     policy = ptx.eviction_policy(feed.streams)
     _prefetch(product, schedule, feed, policy, SHAPE)
     overlap.wait_for_previous(True)
@@ -93,11 +101,9 @@ def load(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) 
     for index in range(gl.program_id(0), count, gl.num_programs(0)):
         work = locate(schedule, index)
         same_a, same_b = _shared_operands(schedule, feed, work, count)
-        # Rows past the end cost TMA as much as rows from DRAM, so the last tile leaves them out. What stays in
-        # their place only reaches rows of the result that are not stored.
-        short = work.row == feed.edge_row
-        a_map = gl.where(short, ptx.map_address(_EDGE), ptx.map_address(_A))
-        a_bytes = gl.where(short, feed.edge_bytes, SHAPE.raw.boxes * SHAPE.raw.box_bytes)
+        rows, cols = _extents(schedule, work, SHAPE)
+        a_bytes = rows * (schedule.tile_k * SHAPE.raw.size)
+        b_bytes = cols * (schedule.tile_k * SHAPE.b[0].size * len(SHAPE.b))
         for turn in range(PASSES if SHAPE.in_planes else 1):
             ends = (count - index <= gl.num_programs(0)) & (turn == PASSES - 1 if SHAPE.in_planes else True)
             a_start, b_start = work.k_origin, work.k_origin
@@ -113,15 +119,15 @@ def load(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) 
                 full, depth = barriers + ring.FULL, step * schedule.tile_k
                 ptx.wait(barriers + ring.EMPTY, at.phase)
                 for i in gl.static_range(len(SHAPE.b)):
-                    b_box = ptx.map_address(_B + i), feed.b_steps[i], work, work.col, b_start + depth, stage, full
-                    _copy(same_b, step, b_box, policy, gl.constexpr(SHAPE.b[i]))
+                    b_box = feed.b_steps[i], work, work.col, cols, b_start + depth, stage, full
+                    _copy(same_b, step, b_box, policy, 1 + i, gl.constexpr(SHAPE.b[i]))
                 landed = barriers + ring.ARRIVED if product.a.quantize else full
                 if product.a.sources is None:
-                    a_box = a_map, feed.a_steps, work, work.row, a_start + depth, stage, landed
-                    _copy(same_a, step, a_box, None, gl.constexpr(SHAPE.raw))
+                    a_box = feed.a_steps, work, work.row, rows, a_start + depth, stage, landed
+                    _copy(same_a, step, a_box, None, 0, gl.constexpr(SHAPE.raw))
                 if product.a.quantize:
                     ptx.expect(landed, a_bytes)
-                ptx.expect(full, B_BYTES if product.a.quantize or product.a.sources is not None else B_BYTES + a_bytes)
+                ptx.expect(full, b_bytes if product.a.quantize or product.a.sources is not None else b_bytes + a_bytes)
                 at = ring.advance(at, SHAPE)
     overlap.let_next_start(True)
     if feed.cluster > 1:  # The block has to outlive the other's arrivals.

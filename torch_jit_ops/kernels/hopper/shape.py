@@ -21,6 +21,7 @@ class Lane:
     box_bytes: int
     transposed: bool
     windowed: bool
+    clipped: bool  # The last tile loads only the rows that exist.
     scale_rows: int = 0  # The rows that share one of its step scales, if it has any.
     scale_start: int = 0  # Among a stage's scales, which go block of K by block.
 
@@ -71,8 +72,6 @@ class Feed(NamedTuple):
 
     a_steps: Any
     b_steps: Any
-    edge_row: Any  # The tile of a that starts here is short. It has its own map,
-    edge_bytes: Any  # which brings this much for each stage.
     cluster: Any  # 1, or 2 where neighbouring blocks share their loads.
     prefetch: Any  # Steps of b to ask L2 for while the previous kernel ends.
     lead: Any  # The next kernel may start this many steps before the last load.

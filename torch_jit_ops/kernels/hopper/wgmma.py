@@ -18,7 +18,8 @@ def _descriptor(name: str, lane: Lane, row: int, depth: int, base: str) -> str:
         offset = row * lane.size // lane.run * lane.box_bytes + depth // lane.size * lane.run
     else:
         offset = depth // lane.run * lane.box_bytes + row * lane.run + depth % lane.run
-    leading, stride, swizzle = lane.box_bytes if lane.transposed else 16, 8 * lane.run, {128: 1, 64: 2}[lane.run]
+    stride, swizzle = 8 * lane.run, {128: 1, 64: 2, 32: 3, 16: 0}[lane.run]
+    leading = 16 if not lane.transposed else lane.box_bytes if swizzle else stride
     low, high = (lane.start + offset) >> 4 | leading >> 4 << 16, stride >> 4 | swizzle << 30
     return f"add.u32 low, {base}, {low}; mov.b64 {name}, {{low, {high}}};"
 
