@@ -4,9 +4,10 @@ import functools
 
 from ..kernels.hopper.kernel import hopper_gemm
 from ..kernels.hopper.shape import Feed, Lane, Shape
+from ..kernels.hopper.store import HELD_STEPS
 from ..runtime import Int, Launch, Packed, TensorMap, TensorSpec
 from . import arguments, layouts
-from .hopper_shape import Source, ring_bytes, shape_of
+from .hopper_shape import Results, Source, ring_bytes, shape_of
 from .problem import Branch, Factor, Problem
 from .tiles import Choice, HopperTile
 
@@ -44,15 +45,23 @@ def _weights(branches: tuple[Branch, ...], shape: Shape, block: arguments.Block 
     return Packed(tuple(maps)), Packed(tuple(parts)), Packed(tuple([x.steps for x in views]))
 
 
-def _store_block(problem: Problem, shape: Shape) -> arguments.Block | None:
-    """What TMA stores at once, if it can."""
+def _stores_by_tma(problem: Problem) -> bool:
     written: list[TensorSpec] = [problem.out, *[saved for _, _, saved in problem.branches if saved]]
-    cut = problem.has_row_groups
-    if not (shape.staging and all(map(layouts.tma_writes, written))) or (
-        cut and not all(map(layouts.has_windows, written))
-    ):
-        return None
-    return arguments.Block(shape.chunk, 64, cut) if shape.swap else arguments.Block(64, shape.chunk, cut)
+    return all(map(layouts.tma_writes, written)) and (
+        not problem.has_row_groups or all(map(layouts.has_windows, written))
+    )
+
+
+def _results(problem: Problem, choice: Choice, by_tma: bool) -> Results:
+    residual, groups = problem.residual, problem.groups
+    steps = -(-problem.extents[2] // arguments.step_depth(problem, choice.tile))
+    may_hold = by_tma and choice.ways == 1 and steps >= HELD_STEPS.value and not (groups and groups.along_k)
+    in_ring = residual and choice.ways == 1 and not groups and layouts.tma_reads(residual)
+    dtype = residual.dtype if residual and in_ring and not layouts.is_transposed(residual) and KNOBS["ring"] else None
+    return Results(problem.out.dtype.itemsize, problem.branches[0].saved is not None, may_hold, dtype)
+
+
+KNOBS = {"ring": True}
 
 
 def _streams(problem: Problem) -> bool:
@@ -71,21 +80,29 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Laun
     # What is left over in place of b's rows might pass for a sum that planes have lost.
     weights = tuple([_source(b, b.planes is None) for b, _, _ in problem.branches])
     source = _source(problem.a, not problem.has_row_groups)
-    shape = shape_of(tile, source, weights, problem.out.dtype.itemsize, windowed, shares_sm)
-    block, view = _store_block(problem, shape), layouts.mapped(problem.a.loaded, windowed)
+    by_tma = tile.rows >= 64 and _stores_by_tma(problem)
+    shape = shape_of(tile, source, weights, _results(problem, choice, by_tma), windowed, shares_sm)
+    sides = (shape.chunk, 64) if shape.swap else (64, shape.chunk)
+    block = arguments.Block(*sides, problem.has_row_groups) if by_tma else None
+    view = layouts.mapped(problem.a.loaded, windowed)
     b_maps, parts, b_steps = _weights(problem.branches, shape, block)
 
-    maps = *_maps(view, shape.raw, 0 if problem.sources else problem.out.shape[-2]), b_maps
+    maps: tuple[TensorMap | Packed, ...] = *_maps(view, shape.raw, 0 if problem.sources else problem.extents[0]), b_maps
+    residual_steps = None
+    if problem.residual and (lane := shape.residual):
+        seen, ones, residual_steps = layouts.mapped(problem.residual, False)
+        maps += (TensorMap(seen, (*ones, lane.rows, lane.run // lane.size), lane.run),)
     cluster = 1 + choice.paired
     # A split tile ends with a merge, during which the next kernel has time to start.
     prefetch, lead = (48 if shares_sm else 32) * 1024, 4 * (choice.ways == 1)
     feed = Feed(
         view.steps,
         b_steps,
+        residual_steps,
         Int(cluster),
-        None if problem.groups else Int(prefetch // (tile.cols * tile.depth)),
-        Int(lead),
-        Int(int(_streams(problem))),
+        None if problem.groups else Int(KNOBS.get("prefetch", prefetch) // (tile.cols * tile.depth)),
+        Int(KNOBS.get("lead", lead)),
+        Int(KNOBS.get("streams", int(_streams(problem)))),
     )
     a = arguments.operand(problem.a, problem.sources is not None, problem.quantizes, problem.sources)
     return Launch(

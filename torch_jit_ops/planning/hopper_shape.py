@@ -33,6 +33,15 @@ class Source(NamedTuple):
     clipped: bool
 
 
+class Results(NamedTuple):
+    """What a block needs to know of its results."""
+
+    size: int  # Bytes in an element.
+    saves: bool
+    may_hold: bool  # TMA stores them, and every tile has the steps in which the one before it leaves.
+    residual: torch.dtype | None  # Of one that the ring may bring.
+
+
 _QUANTIZED = Source(torch.float8_e4m3fn, False, 1, False, False)
 
 
@@ -83,14 +92,36 @@ def _lanes(tile: HopperTile, a: Source, b: tuple[Source, ...], windowed: bool) -
     return lanes, scale_start
 
 
+def _residual(tile: HopperTile, dtype: torch.dtype | None, width: int, chunk: int) -> tuple[Lane | None, int]:
+    """Its lane, which holds whole chunks, and its stages. A thread takes all of its share into registers at once."""
+    if dtype is None or tile.swap or width * dtype.itemsize > 512:
+        return None, 0
+    run, row_bytes = min(chunk * dtype.itemsize, 128), chunk * dtype.itemsize
+    each = (tile.rows + tile.cols) * tile.depth // (tile.rows * row_bytes)
+    if not each:
+        return None, 0
+    boxes = each * row_bytes // run, tile.rows * run
+    lane = Lane(_ELEMENTS[dtype], dtype.itemsize, tile.rows, 0, run, *boxes, False, False, False)
+    return lane, math.ceil(width / (chunk * each))
+
+
+def _held(tile: HopperTile, chunk: int, stores: int) -> int:
+    """As many of a role's 16-bit stores as fit in registers beside the next tile's sums."""
+    sums = tile.rows * tile.cols // (128 * tile.roles)
+    return min(stores, (tile.hold - sums) // (chunk // 4)) if sums >= 64 and tile.roles == 2 and tile.hold else 0
+
+
 @functools.cache
 def shape_of(
-    tile: HopperTile, a: Source, b: tuple[Source, ...], out_size: int, windowed: bool, shares_sm: bool
+    tile: HopperTile, a: Source, b: tuple[Source, ...], results: Results, windowed: bool, shares_sm: bool
 ) -> Shape:
     fp8, width, blocks = b[0].dtype.itemsize == 1, tile.cols // len(b), tile.depth // 128
     quantizes = fp8 and a.dtype.itemsize == 2
     left, right = (width, tile.rows) if tile.swap else (tile.rows, width)
-    chunk, staging = _staging(tile, right, out_size)
+    chunk, staging = _staging(tile, right, results.size)
+    chunks = left // tile.roles // 64 * right // chunk
+    stores = chunks * (1 + results.saves * len(b))
+    residual, residual_stages = _residual(tile, results.residual, width, chunk)
     (rows, *parts), scale_bytes = _lanes(tile, _QUANTIZED if quantizes else a, b, windowed)
     raw, stage_bytes = rows, (tile.rows + tile.cols) * tile.depth
     if quantizes:  # One box, which is not swizzled.
@@ -104,20 +135,22 @@ def shape_of(
     # A promoted instruction needs its registers twice, and more for a scale on each column.
     widest = 192 if right <= 192 and all(lane.scale_rows != 1 for lane in parts) else 128
     promoted = _instructions(tile, rows, parts, chunk, widest) if fp8 or a.in_planes else ()
-    ahead = (tile.roles == 1 or blocks > 1) and tile.rows * tile.cols <= (96 * 128 if tile.roles == 2 else 64 * 128)
+    ahead = (tile.roles == 1 or blocks > 1) and tile.rows * tile.cols <= (96 * 128 if tile.roles == 2 else 64 * 144)
 
     # Triton takes the staging buffers, a row of fp32 for each role to change layouts in, and a little more.
-    taken = tile.roles * (staging * 64 * chunk * out_size + 4 * max(chunk, 64)) + 160
+    taken = tile.roles * (staging * 64 * chunk * results.size + 4 * max(chunk, 64)) + 160
     room = (_HALF_SHARED_BYTES if shares_sm else _SHARED_BYTES) - taken
     return Shape(
         roles=tile.roles,
         share=left // tile.roles,
         swap=tile.swap,
         chunk=chunk,
-        chunks=left // tile.roles // 64 * right // chunk,
+        chunks=chunks,
         a=rows,
         raw=raw,
         b=tuple(parts),
+        residual=residual,
+        residual_stages=residual_stages,
         direct=direct,
         promoted=promoted,
         in_planes=a.in_planes,
@@ -129,4 +162,6 @@ def shape_of(
         scale_bytes=scale_bytes,
         copies_scales=any(source.scale_block for source in (a, *b)),
         staging=staging,
+        stores=stores,
+        held=_held(tile, chunk, stores) if results.may_hold and results.size == 2 and not promoted else 0,
     )

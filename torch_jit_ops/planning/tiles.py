@@ -34,6 +34,7 @@ class Tile:
 @dataclass(frozen=True, eq=False)
 class HopperTile(Tile):
     shares_sm: bool = False  # Leaves room for the next kernel's block to start beside it.
+    hold: int = 192
 
     @property
     def swap(self) -> bool:

@@ -36,12 +36,12 @@ def _copy_scales(
 
 @gluon.jit
 def copy_scales(product: Product, schedule: Schedule, SHAPE: gl.constexpr) -> None:
-    """For one warp. Scales come by `cp.async`, which unlike TMA takes any strides."""
+    """For one warp. Scales come by `cp.async`, which unlike TMA takes any strides. A residual's stages get zeros."""
     overlap.wait_for_previous(True)
     at = ring.first_position(1, SHAPE)
     for index in range(gl.program_id(0), work_count(schedule), gl.num_programs(0)):
         work = locate(schedule, index)
-        for step in range(work.first, work.last):
+        for step in range(work.first, work.last + SHAPE.residual_stages):
             barriers, target = ring.barriers(at, SHAPE), ring.scales(at, SHAPE)
             ptx.wait(barriers + ring.EMPTY, at.phase)
             _copy_scales(product.a, work, work.row, work.row_end, step, target, SHAPE.blocks, gl.constexpr(SHAPE.a))

@@ -7,6 +7,7 @@
     quantize    0 or 4  arrived   full
     math        4 each  full      empty, in both blocks of a pair; one or two roles share the tile
 
+A tile takes a stage for each step of K, and then those that its residual needs.
 Two blocks may run as a pair. They go through K in step, and TMA sends an operand that they share to both.
 Two math roles that promote their sums also take turns at the tensor cores, through named barriers 10 and 11.
 """
@@ -16,13 +17,14 @@ import triton.language as tl
 from .. import overlap
 from ..arguments import Product, Schedule
 from ..schedule import locate, work_count
-from . import ptx, ring, wgmma
+from . import ptx, residual, ring, wgmma
 from ._gluon import gl, gluon, tma
 from .helpers import copy_scales, gather, quantize
 from .load import load
-from .multiply import multiply, multiply_promoted, release_route
+from .multiply import multiply, multiply_promoted
 from .shape import Feed
-from .write import load_terms, make_staging, prefetch_residual, write
+from .store import empty_outbox, make_staging, store_held
+from .write import load_terms, write
 
 
 @gluon.jit
@@ -35,27 +37,30 @@ def _math(
     # The widest loops that promote have no register to spare for the epilogue's terms.
     TIGHT: gl.constexpr = len(SHAPE.promoted) > 0 and CHUNKS * SHAPE.chunk >= 192
     ring.join(feed)
-    at, slot = ring.first_position(0, SHAPE), 0
+    at, outbox = ring.first_position(0, SHAPE), empty_outbox(schedule, SHAPE)
     first_empty = ring.barriers(at, SHAPE) + ring.EMPTY
     if SHAPE.turns and ROLE == 1:
         ptx.turn("arrive", 0)
     overlap.wait_for_previous(True)
     count = work_count(schedule)
     for index in range(gl.program_id(0), count, gl.num_programs(0)):
-        work, chunks = locate(schedule, index), ()
-        route = release_route(first_empty, feed, work, count)
-        prefetch_residual(product, schedule, work, ROLE, SHAPE)
+        work, chunks, residuals = locate(schedule, index), (), ()
+        route = ring.release_route(first_empty, feed, work, count)
+        residual.prefetch(product, schedule, work, ROLE, SHAPE)
         if not TIGHT:
             terms = load_terms(product, schedule, work, ROLE, SHAPE)
         for _ in gl.static_range(CHUNKS):
             chunks += (wgmma.zeros(SHAPE.chunk, gl.float32),)
         if len(SHAPE.direct) > 0:
-            chunks, at = multiply(chunks, product, schedule, work, at, route, ROLE, SHAPE)
+            chunks, at, outbox = multiply(chunks, product, schedule, work, at, route, staging, outbox, ROLE, SHAPE)
         if len(SHAPE.promoted) > 0:
             chunks, at = multiply_promoted(chunks, product, schedule, work, at, route, ROLE, SHAPE)
         if TIGHT:
             terms = load_terms(product, schedule, work, ROLE, SHAPE)
-        slot = write(chunks, terms, product, staging, slot, schedule, work, ROLE, SHAPE)
+        if SHAPE.residual is not None:
+            residuals, at = residual.take(at, route, ROLE, SHAPE)
+        outbox = write(chunks, terms, residuals, product, staging, outbox, schedule, work, ROLE, SHAPE)
+    store_held(outbox, product, staging, schedule, 0, 0, ROLE, SHAPE)
     if SHAPE.turns and ROLE == 0:
         ptx.turn("sync", 0)
     if product.out.tiled is not None:
@@ -80,7 +85,7 @@ def _supply(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexp
 
 @gluon.jit
 def hopper_gemm(maps: tl.tuple, product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) -> None:
-    """`maps` has two for a and two for each part's b. `ptx.map_address` finds them."""
+    """`maps` has two for a, two for each part's b, and one for a residual in the ring. `ptx.map_address` finds them."""
     FIRST: gl.constexpr = 0
     SUPPLY: gl.constexpr = 40 if product.a.sources is None else 56  # Registers.
     ring.init_barriers(product, feed, SHAPE)

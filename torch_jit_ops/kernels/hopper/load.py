@@ -80,7 +80,7 @@ def _shared_operands(schedule: Schedule, feed: Feed, work: Work, count: tl.tenso
 @gluon.jit
 def _prefetch(product: Product, schedule: Schedule, feed: Feed, policy: tl.tensor, SHAPE: gl.constexpr) -> None:
     """Only a hint, so it is safe while the previous kernel still writes: L2 is coherent."""
-    for i in gl.static_range(0 if product.a.sources is None else 2, 2 + 2 * len(SHAPE.b)):
+    for i in gl.static_range(0 if product.a.sources is None else 2, 2 + 2 * len(SHAPE.b) + (SHAPE.residual is not None)):
         ptx.prefetch_map(ptx.map_address(i))
     if feed.prefetch is not None:  # noqa: SIM102
         if gl.program_id(0) < work_count(schedule):
@@ -90,6 +90,23 @@ def _prefetch(product: Product, schedule: Schedule, feed: Feed, policy: tl.tenso
                 for i in gl.static_range(len(SHAPE.b)):
                     box = feed.b_steps[i], work, work.col, cols, step * schedule.tile_k, step, step
                     _boxes("prefetch", *box, policy, 1 + i, gl.constexpr(SHAPE.b[i]))
+
+
+@gluon.jit
+def _load_residual(feed: Feed, work: Work, at: ring.Position, SHAPE: gl.constexpr) -> ring.Position:
+    LANE: gl.constexpr = SHAPE.residual
+    BOXES: gl.constexpr = SHAPE.b[0].rows * LANE.size // LANE.run
+    source = ptx.map_address(2 + 2 * len(SHAPE.b))
+    for first in gl.static_range(0, BOXES, gl.constexpr(LANE.boxes)):
+        barriers, stage = ring.barriers(at, SHAPE), ring.tiles(at, SHAPE)
+        ptx.wait(barriers + ring.EMPTY, at.phase)
+        for i in gl.static_range(min(gl.constexpr(LANE.boxes), BOXES - first)):
+            col = work.col + (first + i) * LANE.run // LANE.size
+            box = ring.coordinates(feed.residual_steps, work, work.row, col, False, False, LANE.rows)
+            ptx.tma_box("load", source, box, stage + i * LANE.box_bytes, barriers + ring.FULL, None)
+        ptx.expect(barriers + ring.FULL, min(gl.constexpr(LANE.boxes), BOXES - first) * LANE.box_bytes)
+        at = ring.advance(at, SHAPE)
+    return at
 
 
 @gluon.jit
@@ -129,6 +146,8 @@ def load(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) 
                     ptx.expect(landed, a_bytes)
                 ptx.expect(full, b_bytes if product.a.quantize or product.a.sources is not None else b_bytes + a_bytes)
                 at = ring.advance(at, SHAPE)
+        if SHAPE.residual is not None:
+            at = _load_residual(feed, work, at, SHAPE)
     overlap.let_next_start(True)
     if feed.cluster > 1:  # The block has to outlive the other's arrivals.
         for _ in range(SHAPE.stages):

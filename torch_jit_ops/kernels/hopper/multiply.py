@@ -6,7 +6,7 @@ from ..arguments import Product, Schedule, Work
 from ..planes import PASSES
 from . import ptx, ring, wgmma
 from ._gluon import barrier, gl, gluon, hopper
-from .shape import Feed
+from .store import HELD_STEPS, Outbox, store_held
 
 
 @gluon.jit
@@ -51,22 +51,6 @@ def _await_stage(
 
 
 @gluon.jit
-def release_route(first_empty: tl.tensor, feed: Feed, work: Work, count: tl.tensor) -> tl.tuple:
-    """The first empty barrier that this thread arrives on, and whether it does.
-
-    Each warp arrives in both blocks of a pair, or twice in its own once the other has run out of work.
-    """
-    lane, own = ptx.thread() & 31, gl.program_id(0) & feed.cluster - 1
-    rank = gl.where(work.piece ^ 1 < count, lane & feed.cluster - 1, own)
-    return ptx.in_block(first_empty, rank), lane < feed.cluster
-
-
-@gluon.jit
-def _release(route: tl.tuple, stage: tl.tensor, condition: tl.tensor) -> None:
-    ptx.arrive(route[0] + stage * ring.BARRIER_BYTES, route[1] & condition)
-
-
-@gluon.jit
 def multiply(
     totals: tl.tuple,
     product: Product,
@@ -74,10 +58,12 @@ def multiply(
     work: Work,
     at: ring.Position,
     route: tl.tuple,
+    staging: tl.tensor,
+    outbox: Outbox,
     ROLE: gl.constexpr,
     SHAPE: gl.constexpr,
 ) -> tl.tuple:
-    """The tensor cores keep the sums."""
+    """The tensor cores keep the sums, and meanwhile the role empties its outbox, which is returned too."""
     previous, last = 0, work.last
     if SHAPE.in_planes:
         last += (work.last - work.first) * (PASSES - 2)
@@ -87,11 +73,12 @@ def multiply(
     for step in range(work.first, last):
         totals = wgmma.start_direct(totals, _await_stage(product, schedule, work, step, at, SHAPE), ROLE, SHAPE)
         totals = wgmma.finish(totals, 1)  # This step's products stay in flight, so the free stage is the previous one.
-        _release(route, previous, step > work.first)
+        ring.release(route, previous, step > work.first)
+        outbox = store_held(outbox, product, staging, schedule, step, min(last // HELD_STEPS, 2), ROLE, SHAPE)
         previous, at = at.stage, ring.advance(at, SHAPE)
     totals = wgmma.finish(totals, 0)
-    _release(route, previous, True)
-    return totals, at
+    ring.release(route, previous, True)
+    return totals, at, outbox
 
 
 @gluon.jit
@@ -161,7 +148,7 @@ def multiply_promoted(
             )
             chunks = wgmma.finish(started[unit], len(started) - unit - 1)
             if unit == UNITS - 1:
-                _release(route, at.stage, True)
+                ring.release(route, at.stage, True)
             totals = _add_scaled(totals, chunks, scales, SHAPE.promoted[unit % EACH].first)
         at = ring.advance(at, SHAPE)
     return totals, at

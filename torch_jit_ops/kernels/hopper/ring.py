@@ -77,6 +77,22 @@ def join(feed: Feed) -> None:
 
 
 @gluon.jit
+def release_route(first_empty: tl.tensor, feed: Feed, work: Work, count: tl.tensor) -> tl.tuple:
+    """The first empty barrier that this thread arrives on, and whether it does.
+
+    Each warp arrives in both blocks of a pair, or twice in its own once the other has run out of work.
+    """
+    lane, own = ptx.thread() & 31, gl.program_id(0) & feed.cluster - 1
+    rank = gl.where(work.piece ^ 1 < count, lane & feed.cluster - 1, own)
+    return ptx.in_block(first_empty, rank), lane < feed.cluster
+
+
+@gluon.jit
+def release(route: tl.tuple, stage: tl.tensor, condition: tl.tensor) -> None:
+    ptx.arrive(route[0] + stage * BARRIER_BYTES, route[1] & condition)
+
+
+@gluon.jit
 def coordinates(
     steps: tl.tuple,
     work: Work,

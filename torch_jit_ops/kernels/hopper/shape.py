@@ -54,6 +54,8 @@ class Shape:
     a: Lane
     raw: Lane  # Where TMA puts a: `a` itself, unless it is quantised here.
     b: tuple[Lane, ...]
+    residual: Lane | None  # Its runs go along N.
+    residual_stages: int
     direct: tuple[Instruction, ...]  # Of steps whose sums stay in the tensor cores,
     promoted: tuple[Instruction, ...]  # and of those whose sums move to fp32 after each block of K.
     in_planes: bool  # An fp32 product, whose last pass alone is promoted.
@@ -65,6 +67,8 @@ class Shape:
     scale_bytes: int  # For each stage.
     copies_scales: bool
     staging: int  # Buffers of one chunk for each role's stores.
+    stores: int  # Of a role for a tile,
+    held: int  # the last of which wait for the next tile's main loop.
 
 
 class Feed(NamedTuple):
@@ -72,6 +76,7 @@ class Feed(NamedTuple):
 
     a_steps: Any
     b_steps: Any
+    residual_steps: Any
     cluster: Any  # 1, or 2 where neighbouring blocks share their loads.
     prefetch: Any  # Steps of b to ask L2 for while the previous kernel ends.
     lead: Any  # The next kernel may start this many steps before the last load.
