@@ -118,6 +118,9 @@ DATA, SCALES = torch.ones(INNER, HIDDEN).to(E4M3), torch.ones(2, 2)
     [
         ({"weight": DATA}, "weight_scale_inv is missing"),
         ({"weight": DATA, "weight_scale": SCALES}, "weight_scale_inv is missing"),
+        ({"weight": DATA.view(torch.float8_e4m3fnuz), "weight_scale": SCALES}, "weight is torch.float8_e4m3fnuz"),
+        ({"weight": DATA.view(torch.int8), "weight_scale": SCALES}, "weight is torch.int8"),
+        ({"weight": DATA.view(torch.uint8)}, "weight is torch.uint8"),
         ({"weight_scale_inv": SCALES}, "weight is missing"),
         ({"weight": DATA.bfloat16(), "weight_scale_inv": SCALES}, "weight is torch.bfloat16"),
         ({"weight": DATA, "weight_scale_inv": torch.ones(3, 4)}, r"weight_scale_inv has shape \[3, 4\]"),
@@ -152,6 +155,30 @@ def build(fp8, device=DEVICE):
 def run(model):
     torch.manual_seed(1)
     return model[1](model[0](randn(16, HIDDEN)), *routing())
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+def test_float_layers_dequantise_an_fp8_state_dict(strict, assign):
+    fp8, model = build(True), build(False)
+    assert model.load_state_dict(fp8.state_dict(), strict, assign) == ([], [])
+    assert bits(model) == bits(convert(fp8, revert=True))
+
+
+def test_no_layer_takes_fp8_data_without_its_scales():
+    model, state = build(False), {key: x for key, x in build(True).state_dict().items() if x.dtype == E4M3}
+    before = bits(model)
+    with pytest.raises(RuntimeError, match=r"(?s)0\.up_proj\.weight is torch.*1\.gate_up_proj is torch"):
+        model.load_state_dict(state, strict=False)
+    assert bits(model) == before
+
+
+def test_a_gated_mlp_keeps_fp8_data_from_a_projection_that_is_not_converted():
+    mlp = convert(LlamaStyle(), filter=lambda name, _: name != "up_proj")
+    before = bits(mlp.up_proj)
+    with pytest.raises(RuntimeError, match="since up_proj is not converted"):
+        mlp.load_state_dict(GatedMLP(HIDDEN, INNER, **BF16, fp8=True).state_dict(), strict=False)
+    assert bits(mlp.up_proj) == before
 
 
 def _loaded(state, model, **options):

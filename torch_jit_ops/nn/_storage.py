@@ -163,6 +163,8 @@ class Weights(nn.Module):
                 f"{key} is {found} and {key}{SCALE} is {'missing' if scale is None else 'given'}; expected "
                 "FP8 data together with its scale, or a float weight without one"
             )
+        if weight.dtype not in FP8:  # Other quantised formats have scales too, under names that are not ours.
+            check_dtype(key, weight.dtype, (*FLOATS, torch.float64))
         if scale is None and own.dtype not in FP8:
             return {key: weight}
         check_shape(key, weight, (own if (own.dtype in FP8) == (scale is not None) else self._turned(own)).shape)

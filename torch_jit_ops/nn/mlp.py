@@ -10,6 +10,7 @@ from ..ops import GatedActivation
 from ..registrations.activations import GATED, GATED_FORMS, check_activation
 from ._calls import is_plain_fp32, member
 from ._fusing import activation_of, has_global_hooks, is_hooked
+from ._storage import Weights
 from .linear import FP8Linear, Linear
 
 _gated_linear = torch.ops.dgjit.gated_linear.default
@@ -75,6 +76,16 @@ class GatedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         inner = self._fused(x)
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x) if inner is None else inner)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A projection that `convert` has left alone would take quantised data for the real values."""
+        for name, child in self.named_modules():
+            if isinstance(child, nn.Linear) and not isinstance(child, Weights):
+                given = state_dict.get(key := f"{prefix}{name}.weight")
+                if isinstance(given, Tensor) and given.itemsize == 1 < child.weight.itemsize:
+                    rest[-1].append(f"{key} is {given.dtype}; expected a float weight, since {name} is not converted")
+                    del state_dict[key]
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 class AdoptedMLP(GatedMLP):
