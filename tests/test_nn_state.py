@@ -226,6 +226,47 @@ def test_copies_keep_fp8_weights_tied(duplicate):
     assert bits(second) == bits(layer)
 
 
+def _load_row_scales(layer, **options):
+    data, scale = quantize(torch.randn(8, 8), (1, -1))
+    layer.load_state_dict({"weight": data, "weight_scale_inv": scale}, **options)
+
+
+TIED_CHANGES = {
+    "load": lambda layer: layer.load_state_dict({"weight": torch.randn(8, 8)}),
+    "load another shape of scale": _load_row_scales,
+    "reset": FP8Linear.reset_parameters,
+}
+
+
+def _tied():
+    model = nn.Sequential(nn.Linear(8, 8, False), nn.Linear(8, 8, False))
+    model[0].weight = model[1].weight = nn.Parameter(100 * torch.randn(8, 8))
+    return convert(model, fp8=True)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+@pytest.mark.parametrize("change", TIED_CHANGES)
+def test_tied_fp8_weights_keep_one_scale(change, moved):
+    first, second = _tied().to_empty(device=DEVICE) if moved else _tied()
+    TIED_CHANGES[change](first)
+    assert first.weight is second.weight
+    assert bits(first) == bits(second)
+
+
+def test_assigning_to_one_of_two_tied_layers_leaves_the_other_whole():
+    first, second = _tied()
+    before = bits(second)
+    _load_row_scales(first, assign=True)
+    assert bits(second) == before
+
+
+def test_moving_a_layer_leaves_the_state_dict_that_it_was_assigned():
+    state = FP8Linear(8, 8).state_dict()
+    before = save(state)
+    _loaded(state, FP8Linear(8, 8), assign=True).to_empty(device=DEVICE).reset_parameters()
+    assert save(state) == before
+
+
 def test_float_weights_are_quantised_when_assigned_to_a_meta_model():
     model = build(False)
     assert bits(_loaded(model.state_dict(), build(True, "meta"), assign=True)) == bits(convert(model, fp8=True))

@@ -36,6 +36,14 @@ def scale_by_rows(scale: Tensor, rows: int, parts: int) -> Tensor:
     return runs.repeat_interleave(repeats, -2)[..., : rows // parts, :].flatten(-3, -2)
 
 
+def _in_place_of(old: Tensor, new: Tensor) -> Tensor:
+    """`new`, as the object `old` where that can be. Layers that share FP8 data then go on sharing its scale."""
+    if all(type(x) is Tensor and (x.is_cpu or x.is_cuda) and not x.is_inference() for x in (old, new)):
+        old.data = new
+        return old
+    return new
+
+
 class Weights(nn.Module):
     """A module whose weights `[..., N, K]` are either floats, or FP8 data beside `<name>_scale_inv`."""
 
@@ -118,7 +126,7 @@ class Weights(nn.Module):
         data, scale = self._quantized(name, real)
         with torch.no_grad():
             weight.copy_(data)
-        self._store(name, weight, scale)
+        self._store(name, weight, _in_place_of(getattr(self, name + SCALE), scale))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """FP8 data and scales follow a move, but not a cast."""
@@ -130,7 +138,8 @@ class Weights(nn.Module):
             if not any(tensor is other for other in kept):
                 return fn(tensor)
             probe = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+            moved = fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+            return _in_place_of(tensor, moved)
 
         device = next(tensor.device for tensor in kept if tensor is not None)
         self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device=device)).dtype
@@ -152,7 +161,7 @@ class Weights(nn.Module):
                 raise ValueError(f"{key} has shape {list(scale.shape)}; expected {list(blocks)}")
             scale = scale.reshape(blocks if squeezed else ())
         check_scale(key, scale_by_rows(scale, weight.shape[-2], self._weight_parts()[name]), weight)
-        return scale.float()
+        return scale.detach().float()  # Never the caller's own object, which a move would change.
 
     def _adapted(self, name: str, key: str, weight: Tensor | None, scale: Tensor | None) -> dict[str, Tensor]:
         """A checkpoint's entries for one weight, in the form that this module holds."""
@@ -177,7 +186,7 @@ class Weights(nn.Module):
         check_dtype(key, weight.dtype, (own.dtype,))
         return {key: weight, key + SCALE: scale}
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
         entries: dict[str, Tensor] = {}
         for name in self._weight_parts():
             key = prefix + name
@@ -190,6 +199,8 @@ class Weights(nn.Module):
         for name in self._weight_parts():
             scale, own = entries.get(prefix + name + SCALE), getattr(self, name + SCALE, None)
             if scale is not None and own is not None and (scale.shape, scale.dtype) != (own.shape, own.dtype):
-                self._store(name, getattr(self, name), own.new_empty(scale.shape, dtype=scale.dtype))
+                room = own.new_empty(scale.shape, dtype=scale.dtype)
+                unties = metadata.get("assign_to_params_buffers")
+                self._store(name, getattr(self, name), room if unties else _in_place_of(own, room))
         state_dict.update(entries)  # This is the loader's own copy.
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
