@@ -3,8 +3,8 @@
 import copy
 import importlib
 import inspect
+import pickle
 import types
-import warnings
 
 import pytest
 import torch
@@ -66,14 +66,31 @@ def test_an_fp8_mixture_is_close_to_the_original_when_routed_like_it():
     assert distance(logits(model), wanted) < FP8_NETWORK
 
 
-def test_convert_says_that_it_skips_conv1d():
+@needs_fp8
+@pytest.mark.parametrize(("fp8", "op", "bound"), [(False, "gemm", IN_BF16), ("training", "fp8_linear", FP8_NETWORK)])
+def test_conv1d_layers_convert_and_keep_their_state_dict(fp8, op, bound):
+    stock = tiny_model("gpt2")
+    model, before = convert(copy.deepcopy(stock), fp8=fp8), logits(stock)
+    with counted() as calls:
+        assert distance(logits(model), before) < bound
+    assert (calls[op], calls["aten.addmm"]) == (4 + (op == "gemm"), 0)  # The head is a `gemm` too.
+    found, wanted = [gradients(m(token_ids()).logits, dict(m.named_parameters())) for m in (model, stock)]
+    assert all(distance(found[name], wanted[name]) < bound for name in wanted if name.endswith("weight"))
+    assert_same(model.state_dict(), stock.state_dict())
+    assert_same(logits(pickle.loads(pickle.dumps(model))), logits(model))
+    convert(model, revert=True)
+    assert [(type(x), set(vars(x))) for x in model.modules()] == [(type(x), set(vars(x))) for x in stock.modules()]
+
+
+def test_convert_says_that_it_does_not_quantise_conv1d():
     model = tiny_model("gpt2")
-    with pytest.warns(UserWarning, match="left 4 Conv1D layers alone, such as 'transformer.h.0.attn.c_attn'"):
+    with pytest.warns(UserWarning, match="not quantise 4 Conv1D layers, such as 'transformer.h.0.attn.c_attn'"):
         convert(model, fp8=True)
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
-    with warnings.catch_warnings(action="error"):
-        convert(model, filter=lambda name, _: name == "lm_head")
-        convert(model, revert=True)
+    assert not hasattr(model.config, "quantization_config")
+    with counted() as calls:
+        logits(model)
+    assert calls["gemm"] == 5
 
 
 @needs_fp8

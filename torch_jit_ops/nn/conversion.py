@@ -17,7 +17,7 @@ from ._formulas import is_gated_mlp
 from ._selection import adapter_layers, sensitive_layers
 from ._storage import SCALE, Weights
 from .experts import Experts
-from .linear import FP8Linear, Linear
+from .linear import AdoptedConv1D, FP8Linear, Linear
 from .mlp import AdoptedMLP, GatedMLP, check_fp8
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,8 +26,20 @@ Filter = Callable[[str, nn.Module], bool]
 _LINEARS = (nn.Linear, Linear, FP8Linear)
 
 
+def _is_linear(module: nn.Module) -> bool:
+    return type(module) in _LINEARS or _is_conv1d(module)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, from transformers or already converted."""
+    kind = type(module)
+    return issubclass(kind, AdoptedConv1D) or (
+        kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    )
+
+
 def _weights(layer: nn.Module) -> list[Tensor]:
-    names = ("weight",) if isinstance(layer, nn.Linear) else ("gate_up_proj", "up_proj", "down_proj")
+    names = ("weight",) if _is_linear(layer) else ("gate_up_proj", "up_proj", "down_proj")
     return [getattr(layer, name) for name in names if getattr(layer, name, None) is not None]
 
 
@@ -35,7 +47,7 @@ def _is_layer(module: nn.Module) -> bool:
     """Whether it is a linear or an expert layer whose computation is known."""
     if type(module) in (Linear, FP8Linear, Experts) or (isinstance(module, Weights) and is_adopted(module)):
         return True
-    if type(module) is not nn.Linear and not is_foreign_experts(module):
+    if not _is_linear(module) and not is_foreign_experts(module):
         return False
     # Other libraries keep quantised weights in tensor subclasses.
     return all(
@@ -46,11 +58,6 @@ def _is_layer(module: nn.Module) -> bool:
 
 def _is_mlp(module: nn.Module) -> bool:
     return isinstance(module, AdoptedMLP) or (not isinstance(module, GatedMLP) and is_gated_mlp(type(module).forward))
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is `[K, N]`."""
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
 def _without_outside_ties(layers: set[nn.Module], holders: dict[int, list[nn.Module]]) -> set[nn.Module]:
@@ -76,11 +83,14 @@ def _set_layer(layer: Any, fp8: bool | str, revert: bool, shared: dict[int, Any]
     if type(layer) is nn.Linear:
         set_class(layer, Linear)
     elif not isinstance(layer, Weights):
-        adopt(layer, AdoptedExperts)
+        adopt(layer, AdoptedConv1D if _is_conv1d(layer) else AdoptedExperts)
     if fp8 or revert:
         layer._set_fp8(fp8 is True, shared)
     if type(layer) not in _LINEARS:
-        if revert and is_adopted(layer):
+        if fp8 == "training":
+            layer.trains_in_fp8 = True
+        elif revert and is_adopted(layer):
+            vars(layer).pop("trains_in_fp8", None)
             release(layer)
     elif revert:
         layer._buffers.pop("weight" + SCALE, None)
@@ -101,8 +111,8 @@ def convert(
     """Make the linear layers, gated MLPs and expert layers of `model` run on the ops, in place, and return it.
 
     Each module stays the same object, with its name, children, hooks and mode. Parameters stay the same objects too,
-    unless they are quantised or dequantised, which leaves them frozen. Subclasses of `torch.nn.Linear` are left alone,
-    and so, with a warning, is GPT-2's `Conv1D`.
+    unless they are quantised or dequantised, which leaves them frozen. Subclasses of `torch.nn.Linear` are left alone.
+    GPT-2's `Conv1D` counts as a linear layer, but its weight is never quantised.
 
     Args:
         model: Any module, which may itself be a layer.
@@ -124,17 +134,11 @@ def convert(
     names = {
         module: name
         for name, module in model.named_modules()
-        if (_is_layer(module) or _is_mlp(module) or _is_conv1d(module))
+        if (_is_layer(module) or _is_mlp(module))
         and module not in adapters
         and (not revert or isinstance(module, (Weights, AdoptedMLP)))
         and (filter is None or filter(name, module))
     }
-    if turned := [names.pop(module) for module in list(names) if _is_conv1d(module)]:
-        warnings.warn(
-            f"convert left {len(turned)} Conv1D layers alone, such as {turned[0]!r}, because they are not "
-            "torch.nn.Linear. torch.compile(model, backend='dgjit') runs them on the ops, in their own precision",
-            stacklevel=2,
-        )
     if patched := [names.pop(module) for module in list(names) if not follows_class(module)]:
         warnings.warn(f"convert left {patched} alone, because their forward has been replaced", stacklevel=2)
     layers = [module for module in names if _is_layer(module)]
@@ -145,7 +149,14 @@ def convert(
             holders[id(parameter)].append(module)
     chosen = set(layers) - sensitive_layers(model) if fp8 else set(layers) if revert else set()
     if fp8 == "training":
-        chosen = {layer for layer in chosen if type(layer) in _LINEARS}
+        chosen = {layer for layer in chosen if _is_linear(layer)}
+    elif fp8 and (turned := [layer for layer in layers if layer in chosen and _is_conv1d(layer)]):
+        chosen.difference_update(turned)
+        warnings.warn(
+            f"convert did not quantise {len(turned)} Conv1D layers, such as {names[turned[0]]!r}, because their "
+            "weights are transposed. They run on the ops in the precision that they had",
+            stacklevel=2,
+        )
     replaced = {x for x in chosen if any((weight.dtype in FP8) != (fp8 is True) for weight in _weights(x))}
     tied = replaced - _without_outside_ties(replaced, holders)
     if tied and fp8 is not True:

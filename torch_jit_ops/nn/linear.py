@@ -13,6 +13,12 @@ _gemm = torch.ops.dgjit.gemm.default
 _fp8_linear = torch.ops.dgjit.fp8_linear.default
 
 
+def _run_fp8(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    if is_plain_fp32(x):
+        return _fp8_linear(x.bfloat16(), weight, scale, bias).float()
+    return _fp8_linear(x, weight, scale, bias)
+
+
 class Linear(Weights, nn.Linear):
     """`torch.nn.Linear` on `gemm`. It also loads an FP8 `weight` with its `weight_scale_inv`, by dequantising."""
 
@@ -58,10 +64,17 @@ class FP8Linear(Weights, nn.Linear):
             nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:  # noqa: A002
-        weight, scale, bias = member(self, "weight"), member(self, "weight_scale_inv"), member(self, "bias")
-        if is_plain_fp32(input):
-            return _fp8_linear(input.bfloat16(), weight, scale, bias).float()
-        return _fp8_linear(input, weight, scale, bias)
+        return _run_fp8(input, member(self, "weight"), member(self, "weight_scale_inv"), member(self, "bias"))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, trainable={self.trainable}"
+
+
+class AdoptedConv1D(Weights):
+    """Goes before a `Conv1D`. It holds no FP8 data: peft and checkpoints need `[K, N]`, and FP8 needs `[N, K]`."""
+
+    trains_in_fp8 = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = member(self, "weight"), member(self, "bias")
+        return _run_fp8(x, weight.mT, None, bias) if self.trains_in_fp8 else _gemm(x, weight, bias)
