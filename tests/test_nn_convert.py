@@ -76,6 +76,27 @@ def test_a_layer_moves_between_the_precisions():
     assert list(layer.state_dict()) == ["weight", "bias"]
 
 
+def test_a_quantised_layer_learns_once_it_is_converted_for_training():
+    layer = convert(FP8Linear(HIDDEN, HIDDEN, False, **BF16), fp8="training")
+    layer(randn(16, HIDDEN)).sum().backward()
+    assert layer.weight.grad.any()
+    assert not convert(nn.Linear(8, 8).requires_grad_(False), fp8="training").weight.requires_grad
+
+
+@pytest.mark.parametrize("wrap", [lambda model: torch.compile(model, backend="eager"), nn.Sequential])
+def test_the_head_of_a_wrapped_model_keeps_its_precision(wrap):
+    convert(wrap(model := Model()), fp8=True)
+    assert (type(model.first), type(model.lm_head)) == (FP8Linear, Linear)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("freeze", [torch.jit.script, lambda x: torch.export.export(x, (torch.ones(2, 8),)).module()])
+def test_a_model_without_layers_to_convert_gets_a_warning(freeze):
+    model = freeze(nn.Sequential(nn.Linear(8, 8)))
+    with pytest.warns(UserWarning, match="found no layer"):
+        convert(model, fp8=True)
+
+
 def test_the_filter_narrows_the_choice():
     model = convert(Model(), fp8=True, filter=lambda name, _: name not in ("second", "mlp.up_proj"))
     assert type(model.second) is type(model.mlp.up_proj) is nn.Linear
@@ -184,6 +205,7 @@ def test_hooks_of_accelerate_reach_the_new_forward():
         ({"filter": ["0"]}, TypeError, "filter is a list"),
         ({"filter": lambda name, _: {"0": True}[name]}, KeyError, "1"),
         ({"fp8": True}, TypeError, "the weight of 1 is torch.float64"),
+        ({"fp8": "training"}, TypeError, "the weight of 1 is torch.float64"),
     ],
 )
 def test_a_refused_call_changes_nothing(options, error, message):

@@ -52,7 +52,10 @@ def _sensitive_below(module: nn.Module, is_root: bool) -> Iterator[nn.Module]:
 
 def sensitive_layers(model: nn.Module) -> set[nn.Module]:
     """Output heads, routers, and layers whose weight another module reads."""
-    return {layer for module in model.modules() for layer in _sensitive_below(module, module is model)}
+    roots = [model]
+    while len(children := list(roots[-1].children())) == 1:  # Such as the wrappers of `torch.compile`, DDP and peft.
+        roots += children
+    return {layer for module in model.modules() for layer in _sensitive_below(module, module in roots)}
 
 
 def adapter_layers(model: nn.Module) -> set[nn.Module]:

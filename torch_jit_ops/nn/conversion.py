@@ -60,6 +60,10 @@ def _is_mlp(module: nn.Module) -> bool:
     return isinstance(module, AdoptedMLP) or (not isinstance(module, GatedMLP) and is_gated_mlp(type(module).forward))
 
 
+def _is_known(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule) and (_is_layer(module) or _is_mlp(module))
+
+
 def _without_outside_ties(layers: set[nn.Module], holders: dict[int, list[nn.Module]]) -> set[nn.Module]:
     """The layers whose weights can be replaced, because every module that holds them is among the layers."""
     while True:
@@ -71,7 +75,6 @@ def _without_outside_ties(layers: set[nn.Module], holders: dict[int, list[nn.Mod
 
 def _check_replaceable(name: str, layer: nn.Module) -> None:
     for weight in _weights(layer):
-        check_dtype(f"the weight of {name or 'the model'}", weight.dtype, (*FLOATS, *FP8))
         if type(weight) is not nn.Parameter or (weight.is_meta and hasattr(layer, "_hf_hook")):
             raise ValueError(
                 f"the weight of {name or 'the model'} is sharded, offloaded or computed by a hook; expected a plain "
@@ -85,7 +88,10 @@ def _set_layer(layer: Any, fp8: bool | str, revert: bool, shared: dict[int, Any]
     elif not isinstance(layer, Weights):
         adopt(layer, AdoptedConv1D if _is_conv1d(layer) else AdoptedExperts)
     if fp8 or revert:
+        dequantizes = fp8 == "training" and layer._is_fp8()
         layer._set_fp8(fp8 is True, shared)
+        if dequantizes:
+            layer.weight.requires_grad_()
     if type(layer) not in _LINEARS:
         if fp8 == "training":
             layer.trains_in_fp8 = True
@@ -111,8 +117,8 @@ def convert(
     """Make the linear layers, gated MLPs and expert layers of `model` run on the ops, in place, and return it.
 
     Each module stays the same object, with its name, children, hooks and mode. Parameters stay the same objects too,
-    unless they are quantised or dequantised, which leaves them frozen. Subclasses of `torch.nn.Linear` are left alone.
-    GPT-2's `Conv1D` counts as a linear layer, but its weight is never quantised.
+    unless they are quantised or dequantised, which leaves them frozen except for training. Subclasses of
+    `torch.nn.Linear` are left alone. GPT-2's `Conv1D` counts as a linear layer, but its weight is never quantised.
 
     Args:
         model: Any module, which may itself be a layer.
@@ -130,12 +136,18 @@ def convert(
     if revert and fp8:
         raise ValueError(f"fp8 is {fp8!r}; expected False, since revert is True")
 
+    known = {module: name for name, module in model.named_modules() if _is_known(module)}
+    if not known and not revert:
+        warnings.warn(
+            "convert found no layer that it knows. It leaves alone subclasses of torch.nn.Linear, and scripted or "
+            "exported modules",
+            stacklevel=2,
+        )
     adapters = adapter_layers(model)
     names = {
         module: name
-        for name, module in model.named_modules()
-        if (_is_layer(module) or _is_mlp(module))
-        and module not in adapters
+        for module, name in known.items()
+        if module not in adapters
         and (not revert or isinstance(module, (Weights, AdoptedMLP)))
         and (filter is None or filter(name, module))
     }
@@ -161,6 +173,9 @@ def convert(
     tied = replaced - _without_outside_ties(replaced, holders)
     if tied and fp8 is not True:
         raise ValueError(f"the filter takes {sorted(names[x] for x in tied)}, but not all the layers tied to them")
+    for layer in chosen - tied if fp8 else ():
+        for weight in _weights(layer):
+            check_dtype(f"the weight of {names[layer] or 'the model'}", weight.dtype, (*FLOATS, *FP8))
     for layer in replaced - tied:
         _check_replaceable(names[layer], layer)
 
