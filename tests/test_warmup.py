@@ -208,6 +208,25 @@ def test_bad_arguments_are_named(arguments, message):
         warmup(**{"model": Layer("gemm", (64, 64)), "rows": 4, "target": "sm_90", "progress": False} | arguments)
 
 
+@pytest.mark.parametrize(
+    ("op", "shape", "options", "message"),
+    [
+        ("gemm", 64, {}, r"shape is \(64,\); for gemm, expected N,K"),
+        ("gemm", (64, 64), {"activation": torch.relu}, "activation is"),
+        ("gemm", (64, 64), {"b": meta(64, 64)}, "b is given twice"),
+        ("scaled_gemm", (64, 64), {"fp8": False}, "only FP8 weights"),
+        ("gemm", lambda m: meta(m, 64), {}, "shape gave a Tensor"),
+        ("gemm", lambda m: (meta(m, 64),), {}, "shape gave no b"),
+        ("gemm", lambda m: (meta(m, 64),) * 7, {}, "shape gave 7 arguments"),
+        ("gemm", lambda m: (meta(m, 64), meta(64, 64)), {"bias": True}, "describe a shape"),
+        ("quantize", lambda m: (meta(m, 64), (1, 128)), {"dtype": torch.float8_e5m2}, "describe a shape"),
+    ],
+)
+def test_a_layer_refuses_what_it_would_ignore_or_misread(op, shape, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        found(Layer(op, shape, **options), rows=[4])
+
+
 def test_attention_does_not_take_a_trace_for_each_size():
     seen = []
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..planning.problem import BLOCK
+from ..registrations.activations import GATED
 from ..runtime import JitOp
 from ..runtime.op import OPS
 from .sweeps import Point, Sweep
@@ -37,11 +38,13 @@ def _arguments(
     name: str, shape: Sequence[int], dtype: torch.dtype, fp8: bool, bias: bool, residual: bool, activation: str | None
 ) -> Callable[[Any], tuple[Any, ...]]:
     """From the rows to the op's tensors."""
-    new, gated = functools.partial(_meta, dtype), "glu" in (activation or "")
+    new, gated = functools.partial(_meta, dtype), activation in GATED
     if name in ("moe", "gated_linear") and (residual or (bias and name != "moe")):
         raise ValueError(f"{name} takes no {'residual' if residual else 'bias'}")
     if name == "gemm" and fp8:
         raise ValueError("gemm takes no FP8 weight; use fp8_linear or scaled_gemm")
+    if name == "scaled_gemm" and not fp8:
+        raise ValueError("scaled_gemm takes only FP8 weights; use gemm")
     if name == "moe":
         experts, top_k, hidden, inner = shape
         ups = inner * (2 if gated or activation is None else 1)
@@ -79,6 +82,7 @@ class Layer:
         op: "gemm", "scaled_gemm", "fp8_linear" or "gated_linear" with `shape` (N, K); "grouped_gemm" with
             (G, N, K); "moe" with (E, top_k, H, I); or any op made by `jit_op`, or its qualified name.
         shape: For any op, this may be a function from the rows to its positional arguments, on the meta device.
+            It takes the place of `dtype`, `fp8`, `bias` and `residual`.
         dtype: Of the activations, and of weights that are not FP8.
         fp8: Whether the weights are e4m3 with 128x128 scales. By default those of `scaled_gemm` and `fp8_linear` are.
         bias, residual: Whether the call has one.
@@ -102,14 +106,32 @@ class Layer:
         if unknown := sorted(keywords.keys() - found.signature.names):
             raise TypeError(f"{found.name} has no argument {unknown[0]!r}")
         name = found.name.removeprefix("dgjit::")
-        if not callable(shape):
+        if callable(shape):
+            if (dtype, fp8, bias, residual) != (torch.bfloat16, None, False, False):
+                raise ValueError("dtype, fp8, bias and residual describe a shape; a function gives its own arguments")
+        else:
             if name not in SHAPES:
                 raise ValueError(f"shape is {shape!r}; for {name}, expected a function from the rows to its arguments")
-            if len(shape) != len(SHAPES[name].split(",")) or not all(type(x) is int and x > 0 for x in shape):
-                raise ValueError(f"shape is {tuple(shape)}; for {name}, expected {SHAPES[name]}, all positive")
+            sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+            if len(sizes) != len(SHAPES[name].split(",")) or not all(type(x) is int and x > 0 for x in sizes):
+                raise ValueError(f"shape is {sizes}; for {name}, expected {SHAPES[name]}, all positive")
             fp8 = name in ("scaled_gemm", "fp8_linear") if fp8 is None else fp8
             shape = _arguments(name, shape, dtype, fp8, bias, residual, keywords.get("activation"))
         self.op, self._positional, self._keywords = found, shape, keywords
 
     def sweep(self, points: Sequence[Point]) -> Sweep:
+        if points:
+            self._check(self._positional(*points[0]))
         return Sweep(self.op, lambda m: self.op.signature.join(self._positional(m), self._keywords), points)
+
+    def _check(self, given: Any) -> None:
+        signature = self.op.signature
+        if not isinstance(given, tuple | list):
+            raise TypeError(f"shape gave a {type(given).__name__}; expected a tuple of {self.op.name}'s arguments")
+        if len(given) > len(signature.names):
+            raise TypeError(f"shape gave {len(given)} arguments; {self.op.name} takes {len(signature.names)}")
+        for i, name in enumerate(signature.names):
+            if i < len(given) and name in self._keywords:
+                raise TypeError(f"{name} is given twice: by shape, and as a keyword")
+            if i >= len(given) and name not in self._keywords and name not in signature.defaults:
+                raise TypeError(f"shape gave no {name}, which {self.op.name} needs")
