@@ -127,6 +127,7 @@ def test_what_is_not_supported_says_so():
     nt, k_grouped = deep_gemm.fp8_gemm_nt, deep_gemm.k_grouped_fp8_gemm_nt_contiguous
     for kind, message, call in [
         (TypeError, "a is a Tensor; expected a pair", lambda: nt(a[0], b, d)),
+        (TypeError, "b holds Tensor and NoneType", lambda: nt(a, (b[0], None), d)),
         (TypeError, "b is torch.int8; expected torch.float8", lambda: nt(a, (b[0].view(torch.int8), b[1]), d)),
         (TypeError, "a_scale is torch.int32", lambda: nt((a[0], a[1].int()), b, d)),
         (NotImplementedError, r"blocks of \(1, 32\)", lambda: nt(a, b, d, recipe_a=(1, 32), recipe_b=(1, 32))),

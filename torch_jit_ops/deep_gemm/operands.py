@@ -15,6 +15,8 @@ Recipe = Sequence[int] | None
 def unpack(name: str, pair: Pair) -> Pair:
     if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         raise TypeError(f"{name} is a {type(pair).__name__}; expected a pair (FP8 data, scales)")
+    if not (isinstance(pair[0], Tensor) and isinstance(pair[1], Tensor)):
+        raise TypeError(f"{name} holds {' and '.join(type(x).__name__ for x in pair)}; expected two tensors")
     return pair
 
 
