@@ -88,3 +88,17 @@ def test_merging_into_fp8_data_raises(family, safe_merge):
 def test_dora_over_fp8_data_raises():
     with pytest.raises(RuntimeError, match=r"(?i)float8"):
         logits(adapted(convert(tiny_model("llama"), fp8=True), use_dora=True))
+
+
+def test_modules_that_peft_trains_whole_are_not_frozen():
+    stock = adapted(tiny_model("llama"), modules_to_save=["lm_head", "mlp"])
+    model = convert(copy.deepcopy(stock), fp8=True)
+    learning = [{name for name, x in each.named_parameters() if x.requires_grad} for each in (model, stock)]
+    assert learning[0] == learning[1]
+    assert model.lm_head.original_module.weight.dtype == torch.bfloat16
+    assert any(x.dtype == E4M3 for x in model.parameters())
+
+
+def test_reverting_reaches_the_copies_that_peft_has_made():
+    model = convert(adapted(convert(tiny_model("llama"), fp8=True), modules_to_save=["mlp"]), revert=True)
+    assert not any(x.dtype == E4M3 for x in model.parameters())

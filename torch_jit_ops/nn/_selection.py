@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-_HEADS = ("lm_head", "embed_out", "output", "head", "classifier", "score")
+_HEADS = ("lm_head", "embed_out", "output", "head", "classifier", "score", "qa_outputs")
 _GATES = ("gate", "shared_expert_gate")  # Routers, but only beside experts.
 
 
@@ -39,7 +39,7 @@ def _sensitive_below(module: nn.Module, is_root: bool) -> Iterator[nn.Module]:
         if isinstance(head, nn.Module):
             yield from head.modules()
     if is_root or hasattr(kind, "get_output_embeddings"):
-        yield from [getattr(children[name], "base_layer", children[name]) for name in _HEADS if name in children]
+        yield from [layer for name in _HEADS if name in children for layer in children[name].modules()]
     for name, child in children.items():
         if "router" in name.split("_") or (name in _GATES and "experts" in children):
             yield from child.modules()
@@ -59,12 +59,12 @@ def sensitive_layers(model: nn.Module) -> set[nn.Module]:
 
 
 def adapter_layers(model: nn.Module) -> set[nn.Module]:
-    """What peft has put beside the layers that it wraps."""
+    """What peft has put beside the modules that it wraps: adapters, and copies that it trains whole."""
     return {
         layer
         for wrapper in model.modules()
-        if "base_layer" in wrapper._modules
+        if "base_layer" in wrapper._modules or "modules_to_save" in wrapper._modules
         for name, child in wrapper.named_children()
-        if name != "base_layer"
+        if name not in ("base_layer", "original_module")
         for layer in child.modules()
     }

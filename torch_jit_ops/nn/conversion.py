@@ -143,7 +143,7 @@ def convert(
             "exported modules",
             stacklevel=2,
         )
-    adapters = adapter_layers(model)
+    adapters = set() if revert else adapter_layers(model)
     names = {
         module: name
         for module, name in known.items()
