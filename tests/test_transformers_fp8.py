@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, FineGrainedFP8Config
 from transformers.integrations import finegrained_fp8
 from transformers.integrations.moe import use_experts_implementation
 
@@ -33,7 +33,7 @@ from .support.layers import (
     randn,
     routing,
 )
-from .support.models import generate, logits, tiny_config, tiny_model
+from .support.models import generate, logits, tiny_config, tiny_model, token_ids
 
 pytestmark = needs_fp8
 
@@ -141,6 +141,32 @@ def test_the_stock_loader_reads_a_converted_model(family, tmp_path):
         assert_same(load(tmp_path, quantization_config=config).state_dict(), wanted)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_float_layers_load_when_the_config_does_not_list_them(tied, tmp_path):
+    model = tiny_model("llama", tie_word_embeddings=tied)
+    convert(model.model, fp8=True, filter=lambda name, _: "k_proj" not in name)  # It lists neither layer by its name.
+    model.save_pretrained(tmp_path)
+    for loaded, wanted in (load(tmp_path), model), (AutoModel.from_pretrained(tmp_path), model.model):
+        assert_same(*[{key: x.float().cpu() for key, x in each.state_dict().items()} for each in (loaded, wanted)])
+
+
+def test_a_new_head_on_an_fp8_checkpoint_is_a_float_layer_that_learns(tmp_path):
+    convert(tiny_model("llama"), fp8=True).save_pretrained(tmp_path)
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path, device_map=DEVICE)
+    assert model.model.layers[0].mlp.up_proj.weight.dtype == E4M3
+    model(token_ids()).logits.sum().backward()
+    assert model.score.weight.grad.any()
+
+
+def test_a_tied_head_that_is_quantised_alone_stays_untied(tmp_path):
+    model = tiny_model("llama", tie_word_embeddings=True)
+    convert(model.lm_head, fp8=True)
+    convert(model, fp8=True).save_pretrained(tmp_path)
+    model.tie_weights()
+    assert model.lm_head.weight.dtype == E4M3
+    assert_same(logits(load(tmp_path)), logits(model))
+
+
 def test_a_loaded_model_dequantises(tmp_path):
     state = publish(tiny_model("qwen3_moe"), tmp_path)
     model = load(tmp_path).dequantize()
@@ -154,6 +180,7 @@ def test_a_loaded_model_dequantises(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"modules_to_not_convert": ["lm_head", "q_proj"]}, "q_proj.weight in FP8; expected floats"),
         ({"weight_block_size": [64, 64]}, r"weight_block_size is \[64, 64\]"),
         ({"edit": lambda state: state.pop(FIRST + "_scale_inv")}, "q_proj.weight but not its scale"),
         ({"edit": lambda state: state.update({FIRST + "_scale_inv": torch.ones(4, 4)})}, r"\[4, 4\]|mismatched"),

@@ -18,6 +18,7 @@ from ..nn._foreign_experts import AdoptedExperts, is_foreign_experts
 from ..nn._selection import sensitive_layers
 from ..nn._storage import SCALE, Weights, scale_by_rows
 from ..registrations.scales import FP8
+from .transformers_stored import Stored
 
 _STOCK_WAY = "Load it with FineGrainedFP8Config(dequantize=True), or with transformers' own kernels"
 
@@ -118,14 +119,16 @@ class FP8Quantizer(FineGrainedFP8HfQuantizer):
         if not self.pre_quantized:
             kept = {module for module in sensitive_layers(model) if type(module) is nn.Linear}
             hidden |= {name: x for name, x in model.named_modules() if x in kept or name.endswith(".experts")}
-        slots = {name: get_module_from_name(model, name) for name in hidden}
-        for parent, key in slots.values():
+        stored = Stored(model, (kwargs.get("checkpoint_files") or ()) if self.pre_quantized else ())
+        restored = hidden | stored.float_layers()
+        slots = {name: get_module_from_name(model, name) for name in restored}
+        for parent, key in map(slots.__getitem__, hidden):
             parent._modules[key] = None
         try:
             super()._process_model_before_weight_loading(model, **kwargs)
         finally:
             for name, (parent, key) in slots.items():
-                parent._modules[key] = hidden[name]
+                parent._modules[key] = restored[name]
         for name, module in model.named_modules():
             if type(module) is stock.FP8Linear:
                 set_class(module, FP8Linear)
@@ -143,6 +146,7 @@ class FP8Quantizer(FineGrainedFP8HfQuantizer):
                 setattr(module, key + SCALE, nn.Parameter(getattr(module, key + SCALE).float()))
                 if not self.pre_quantized:
                     setattr(module, key, nn.Parameter(getattr(module, key).to(dtype)))
+        stored.check_fp8_is_expected()
         convert(model)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:

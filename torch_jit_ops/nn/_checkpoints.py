@@ -48,6 +48,17 @@ def _split_scales_too(model: Any) -> None:
             model._weight_conversions.insert(model._weight_conversions.index(rule) + 1, copy)
 
 
+def _record_untied_head(model: Any) -> None:
+    """A head that was quantised alone has left its embedding, and loading must not tie the two again."""
+    tied = getattr(model, "all_tied_weights_keys", {})
+    if len(tied) == 1:  # With more ties, the one flag stands for the others too.
+        ((head, embedding),) = tied.items()
+        dtypes = {name: x.dtype for name, x in model.named_parameters(remove_duplicate=False)}
+        if dtypes.get(head) in FP8 and dtypes.get(embedding) not in FP8:
+            model.config.tie_word_embeddings = False
+            tied.clear()
+
+
 def record_quantization(model: nn.Module) -> None:
     """Describe the FP8 layers in the `quantization_config` of the outermost transformers models."""
     if "config" not in vars(model) or not hasattr(model, "save_pretrained"):
@@ -64,6 +75,7 @@ def record_quantization(model: nn.Module) -> None:
             settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
             config.quantization_config = settings
         settings["modules_to_not_convert"] = _float_layers(model)
+        _record_untied_head(model)
         if any(isinstance(module, AdoptedExperts) for module in model.modules()):
             _split_scales_too(model)
     elif "hf_quantizer" in vars(model):
