@@ -20,6 +20,6 @@ def test_distributed_layers_match_one_process(tmp_path):
 
     with ThreadPoolExecutor(RANKS) as pool:
         for outcomes in pool.map(run, range(RANKS)):
-            assert len(outcomes) == (9 if HAS_GPU else 10)
+            assert len(outcomes) == (9 if HAS_GPU else 12)
             if failures := [f"{case}: {failure}" for case, failure in outcomes.items() if failure]:
                 pytest.fail("\n".join(failures))

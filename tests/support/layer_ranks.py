@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch_jit_ops.nn import GatedMLP, convert
 
 from .backends import DEVICE
+from .compare import assert_same
 from .compiling import compiled, without_codegen
 from .layers import BF16, HIDDEN, IN_BF16, ONE_FP8_PRODUCT, LlamaStyle, distance, randn
 
@@ -71,9 +72,20 @@ def compare_compiled(mesh):
     assert not [call for call in graphs.calls() if call.startswith("aten")]
 
 
+def compare_compiled_fp8(fp8, mesh):
+    """With eager's roundings, compiling changes no bit. Without them, some values go to the next FP8 number."""
+    torch.manual_seed(0)
+    model, x = convert(nn.Sequential(GatedMLP(HIDDEN, HIDDEN, **BF16)), fp8=fp8), randn(16, HIDDEN)
+    eager, other = [tensor_parallel(copy.deepcopy(model), mesh) for _ in range(2)]
+    with without_codegen():
+        found = step(compiled(other, {"emulate_precision_casts": True}), x)
+    assert_same(found, step(eager, x))
+
+
 CASES = {f"{way} {fp8}": functools.partial(compare, way, fp8) for way in WAYS for fp8 in PRECISIONS}
 if DEVICE == "cpu":  # One rank has no collectives.
     CASES["tp compiled"] = compare_compiled
+    CASES |= {f"tp compiled {fp8}": functools.partial(compare_compiled_fp8, fp8) for fp8 in PRECISIONS[1:]}
 
 
 def main(folder, rank, ranks):
