@@ -1,5 +1,6 @@
 """`from_pretrained` and `save_pretrained` with block-FP8 checkpoints."""
 
+import copy
 import json
 import re
 
@@ -213,3 +214,7 @@ def test_a_block_diagonal_layer_multiplies_each_group_by_its_rows():
     adopt(layer, _GroupedLinear)
     layer._store("weight", torch.nn.Parameter(data, requires_grad=False), scale)
     assert distance(layer(x), torch.einsum("btgk,gnk->btgn", x, weight.view(2, INNER, -1))) < ONE_FP8_PRODUCT
+    twin = copy.copy(layer)
+    twin._parameters = dict(layer._parameters)
+    with pytest.raises(ValueError, match="not all the layers tied"):
+        convert(torch.nn.Sequential(layer, twin), revert=True, filter=lambda name, _: name == "0")

@@ -39,7 +39,9 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 
 def _weights(layer: nn.Module) -> list[Tensor]:
-    names = ("weight",) if _is_linear(layer) else ("gate_up_proj", "up_proj", "down_proj")
+    names = (
+        ("weight",) if isinstance(layer, nn.Linear) or _is_conv1d(layer) else ("gate_up_proj", "up_proj", "down_proj")
+    )
     return [getattr(layer, name) for name in names if getattr(layer, name, None) is not None]
 
 
