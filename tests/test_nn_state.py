@@ -118,6 +118,9 @@ DATA, SCALES = torch.ones(INNER, HIDDEN).to(E4M3), torch.ones(2, 2)
     [
         ({"weight": DATA}, "weight_scale_inv is missing"),
         ({"weight": DATA, "weight_scale": SCALES}, "weight_scale_inv is missing"),
+        ({"weight": DATA.view(torch.float8_e4m3fnuz), "weight_scale": SCALES}, "weight is torch.float8_e4m3fnuz"),
+        ({"weight": DATA.view(torch.int8), "weight_scale": SCALES}, "weight is torch.int8"),
+        ({"weight": DATA.view(torch.uint8)}, "weight is torch.uint8"),
         ({"weight_scale_inv": SCALES}, "weight is missing"),
         ({"weight": DATA.bfloat16(), "weight_scale_inv": SCALES}, "weight is torch.bfloat16"),
         ({"weight": DATA, "weight_scale_inv": torch.ones(3, 4)}, r"weight_scale_inv has shape \[3, 4\]"),
@@ -152,6 +155,30 @@ def build(fp8, device=DEVICE):
 def run(model):
     torch.manual_seed(1)
     return model[1](model[0](randn(16, HIDDEN)), *routing())
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+def test_float_layers_dequantise_an_fp8_state_dict(strict, assign):
+    fp8, model = build(True), build(False)
+    assert model.load_state_dict(fp8.state_dict(), strict, assign) == ([], [])
+    assert bits(model) == bits(convert(fp8, revert=True))
+
+
+def test_no_layer_takes_fp8_data_without_its_scales():
+    model, state = build(False), {key: x for key, x in build(True).state_dict().items() if x.dtype == E4M3}
+    before = bits(model)
+    with pytest.raises(RuntimeError, match=r"(?s)0\.up_proj\.weight is torch.*1\.gate_up_proj is torch"):
+        model.load_state_dict(state, strict=False)
+    assert bits(model) == before
+
+
+def test_a_gated_mlp_keeps_fp8_data_from_a_projection_that_is_not_converted():
+    mlp = convert(LlamaStyle(), filter=lambda name, _: name != "up_proj")
+    before = bits(mlp.up_proj)
+    with pytest.raises(RuntimeError, match="since up_proj is not converted"):
+        mlp.load_state_dict(GatedMLP(HIDDEN, INNER, **BF16, fp8=True).state_dict(), strict=False)
+    assert bits(mlp.up_proj) == before
 
 
 def _loaded(state, model, **options):
@@ -197,6 +224,47 @@ def test_copies_keep_fp8_weights_tied(duplicate):
     assert first is not second
     assert first.weight is second.weight
     assert bits(second) == bits(layer)
+
+
+def _load_row_scales(layer, **options):
+    data, scale = quantize(torch.randn(8, 8), (1, -1))
+    layer.load_state_dict({"weight": data, "weight_scale_inv": scale}, **options)
+
+
+TIED_CHANGES = {
+    "load": lambda layer: layer.load_state_dict({"weight": torch.randn(8, 8)}),
+    "load another shape of scale": _load_row_scales,
+    "reset": FP8Linear.reset_parameters,
+}
+
+
+def _tied():
+    model = nn.Sequential(nn.Linear(8, 8, False), nn.Linear(8, 8, False))
+    model[0].weight = model[1].weight = nn.Parameter(100 * torch.randn(8, 8))
+    return convert(model, fp8=True)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+@pytest.mark.parametrize("change", TIED_CHANGES)
+def test_tied_fp8_weights_keep_one_scale(change, moved):
+    first, second = _tied().to_empty(device=DEVICE) if moved else _tied()
+    TIED_CHANGES[change](first)
+    assert first.weight is second.weight
+    assert bits(first) == bits(second)
+
+
+def test_assigning_to_one_of_two_tied_layers_leaves_the_other_whole():
+    first, second = _tied()
+    before = bits(second)
+    _load_row_scales(first, assign=True)
+    assert bits(second) == before
+
+
+def test_moving_a_layer_leaves_the_state_dict_that_it_was_assigned():
+    state = FP8Linear(8, 8).state_dict()
+    before = save(state)
+    _loaded(state, FP8Linear(8, 8), assign=True).to_empty(device=DEVICE).reset_parameters()
+    assert save(state) == before
 
 
 def test_float_weights_are_quantised_when_assigned_to_a_meta_model():
