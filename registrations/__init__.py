@@ -1,6 +1,18 @@
 """The ops under `torch.ops.dgjit`: one module for each family, which importing this package registers."""
 
-from . import fp8_linear, gated_linear, gemm, grouped_gemm, masked_gemm, moe, quantize, routing, scaled_gemm, sharding
+from . import (
+    fp8_linear,
+    gated_linear,
+    gemm,
+    grouped_gemm,
+    masked_gemm,
+    moe,
+    quantize,
+    routing,
+    scaled_gemm,
+    sharding,
+    sibling_linears,
+)
 
 sharding.register()
 
@@ -14,4 +26,5 @@ __all__ = [
     "quantize",
     "routing",
     "scaled_gemm",
+    "sibling_linears",
 ]

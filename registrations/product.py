@@ -10,6 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from ..planning import plan_product
 from ..planning.problem import Factor, Problem, branches_of
+from ..planning.tiles import ALONE, Overlap
 from ..runtime import JitOp, Launch, TensorSpec
 from ..runtime._torch import fp32_matmul_precision
 from .activations import GATED, activate, check_activation, pointwise_of
@@ -113,6 +114,7 @@ def plan_matmul(
     bias: TensorSpec | None = None,
     residual: TensorSpec | None = None,
     activation: str | None = None,
+    overlap: Overlap = ALONE,
 ) -> list[Launch]:
     """Plan the result, or the result and the pre-activation. `weights` are [..., N, K]: one, or gate and up.
 
@@ -127,7 +129,7 @@ def plan_matmul(
     matrix, saved, residual = results
     assert matrix is not None
     branches = branches_of(weights, bias and bias.unsqueeze(0), saved, activation in GATED)
-    return plan_product(Problem(matrix, a, branches, residual, pointwise_of(activation)))
+    return plan_product(Problem(matrix, a, branches, residual, pointwise_of(activation)), overlap)
 
 
 def count_flops(*ops: JitOp) -> None:

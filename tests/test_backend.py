@@ -290,20 +290,40 @@ def test_fp8_layers_are_fused_like_plain_ones(learns):
     }
 
 
-@pytest.mark.parametrize(
-    ("rows", "wanted"),
-    [
-        (4, {"fp8_linear": 2, "fp8_linear+bias": 1}),
-        (200, {"quantize": 1, "scaled_gemm": 1, "scaled_gemm+bias": 1, "fp8_linear": 1}),
-    ],
-)
-def test_fp8_layers_quantise_a_large_input_once(rows, wanted):
+@pytest.mark.parametrize("rows", [4, 200])
+def test_fp8_layers_on_one_input_are_one_call(rows):
     (w, w_scale), (v, v_scale) = quantize(weight(256, 128), (128, 128)), quantize(weight(N, 128), (-1, -1))
 
     def function(x, bias):
         return fp8_linear(x, w, w_scale), fp8_linear(x, v, v_scale[0, 0], bias), fp8_linear(x * 3, w, w_scale)
 
-    assert run(function, randn(2, rows, 128, dtype=F16), randn(N, dtype=F16), precision=2.0**-9).calls() == wanted
+    found = run(function, randn(2, rows, 128, dtype=F16), randn(N, dtype=F16), precision=2.0**-9)
+    assert (found.calls(), found.families()) == ({"fp8_linear": 2, "fp8_linear+bias": 1}, [2])
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_layers_on_one_input_are_joined_in_threes(learns, dynamic):
+    def function(x, w, b):
+        return linear(x, w).tanh(), linear(x, w[:16], b[:16]), linear(x, 2 * w), linear(x, 3 * w, b)
+
+    assert run(function, *layer(learns=learns), dynamic=dynamic).families() == [3]
+
+
+def test_layers_that_wait_for_each_other_stay_apart():
+    def function(x, w, _):
+        return linear(x, w * linear(x, w).mean())
+
+    assert run(function, *layer()).families() == []
+
+
+def test_two_families_of_layers_that_wait_for_each_other_are_not_both_joined():
+    def function(x, w, _):
+        y = x.tanh()
+        first, second = linear(x, w), linear(y, w)
+        return linear(x, w * second.mean()), linear(y, w * first.mean())
+
+    assert run(function, *layer()).families() == [2]
 
 
 def test_training_in_fp8_keeps_what_the_backward_needs():
@@ -322,21 +342,14 @@ def test_an_epilogue_that_is_taken_is_not_reordered():
     assert run(function, *layer()).calls() == {"gemm+residual": 1, "gemm+relu+residual": 1}
 
 
-@pytest.mark.parametrize(
-    ("options", "wanted"),
-    [
-        ({"dgjit.gates": False, "dgjit.residuals": "never"}, {"gemm+silu": 1, "gemm": 2}),
-        ({"dgjit.residuals": "alone"}, {"gated_linear+swiglu": 1, "gemm": 1}),
-        ({"emulate_precision_casts": True}, {"gemm": 3}),
-    ],
-)
-def test_fusions_can_be_turned_off(options, wanted):
-    assert run(lambda *tensors: mlp(*tensors).tanh(), *mlp_tensors(), options=options).calls() == wanted
+def test_no_rounding_is_skipped_when_inductor_is_asked_to_keep_them():
+    found = run(lambda *tensors: mlp(*tensors).tanh(), *mlp_tensors(), options={"emulate_precision_casts": True})
+    assert found.calls() == {"gemm": 3}
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"dgjit.fuse": 1}, "expected dgjit.force"), ({"dgjit.residuals": True}, "expected 'always'")],
+    [({"dgjit.fuse": 1}, "expected dgjit.force"), ({"dgjit.force": "yes"}, "expected True or False")],
 )
 def test_a_wrong_option_is_explained(options, message):
     with without_codegen(), pytest.raises(Exception, match=message):
@@ -353,7 +366,7 @@ def test_the_report_says_what_was_left_and_where():
 
 def test_the_policy_takes_only_what_the_kernels_are_for():
     def takes(dtype=BF16, k=4096, target="sm_90", m=None, fast=False):
-        return objection(Candidate("dense", dtype, 1, m, 4096, k, target and Target.named(target), fast)) is None
+        return objection(Candidate(dtype, m, k, target and Target.named(target), fast)) is None
 
     assert all([takes(), takes(F32), takes(k=None), takes(E4M3), takes(E4M3, m=16, fast=True)])
     assert not any([takes(F64), takes(k=1), takes(target=None), takes(E4M3, target="sm_80"), takes(E4M3, fast=True)])

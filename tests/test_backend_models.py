@@ -81,6 +81,7 @@ def test_inference(name):
     with torch.no_grad(), without_codegen() as found:
         assert_near(compiled(forward)(), forward(), precision)
     assert forward_products(found) == MODELS[name][1]
+    assert name == "gpt2" or 3 in found.families()
 
 
 def test_inference_with_unfused_attention():

@@ -27,23 +27,30 @@ class Compiled:
     graphs: list = field(default_factory=list)
 
     def calls(self, index=None):
-        """Counts the products: PyTorch's as `aten.mm`, ours as `gemm+bias+gelu+residual`."""
+        """Counts the products: PyTorch's as `aten.mm`, ours as `gemm+bias+gelu+residual`, and siblings each alone."""
         graphs = self.graphs if index is None else [self.graphs[index]]
-        return dict(collections.Counter(filter(None, [_name(node) for graph in graphs for node in graph.nodes])))
+        return dict(collections.Counter(name for graph in graphs for node in graph.nodes for name in _names(node)))
+
+    def families(self):
+        """How many layers each call of siblings has in the first graph."""
+        return [len(names) for names in map(_names, self.graphs[0].nodes) if len(names) > 1]
 
     def reasons(self):
         return [each.outcome for each in self.report.decisions if each.action == "left"]
 
 
-def _name(node):
+def _names(node):
     if not isinstance(node.target, torch._ops.OpOverload):
-        return None
+        return []
     namespace, name, _ = str(node.target).split(".")
     if namespace != "dgjit":
-        return f"aten.{name}" if name in PRODUCTS else None
+        return [f"aten.{name}"] * (name in PRODUCTS)
     given = dict(zip([each.name for each in node.target._schema.arguments], node.args, strict=False)) | node.kwargs
+    if name == "_sibling_linears":
+        name = "fp8_linear" if given["scale0"] else "gemm"
+        return [name + "+bias" * bool(given.get(f"bias{i}")) for i in range(3) if given.get(f"w{i}")]
     parts = [name, given.get("bias") and "bias", given.get("activation"), given.get("residual") and "residual"]
-    return "+".join(filter(None, parts))
+    return ["+".join(filter(None, parts))]
 
 
 @contextlib.contextmanager

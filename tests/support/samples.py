@@ -270,6 +270,11 @@ def _fp8_backward(m, n, k):
     return {"grad": randn(m, n), "weight": weight(n, k, dtype=F32), **saved}
 
 
+def _siblings(m, n, k):
+    x, w0, w1, scale0, scale1 = _two_frozen(m, n, k).values()
+    return {"x": x, "w0": w0, "scale0": scale0, "w1": w1, "scale1": scale1}
+
+
 _NO_SCALE = {"weight_scale": None}
 PRIVATE = [
     Sample(
@@ -290,6 +295,7 @@ PRIVATE = [
         SWIGLU | _NO_SCALE | {"keeps_x": True},
     ),
     Sample("_fp8_linear_gradients", "both", _fp8_backward, options={"of_x": True}),
+    Sample("_sibling_linears", "frozen", _siblings, options={"bias0": None, "bias1": None}),
 ]
 
 

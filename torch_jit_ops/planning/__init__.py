@@ -8,6 +8,9 @@ from . import choice, planes
 from .launches import launches_for
 from .problem import Factor, Problem, simplify
 from .quantize import quantized, require_fp8
+from .tiles import ALONE, Overlap
+
+_LONGEST_FOLLOWER = 16384  # Bytes of K. A deeper product may gain more from being split.
 
 
 def _precision(problem: Problem) -> str:
@@ -17,7 +20,7 @@ def _precision(problem: Problem) -> str:
     return "tf32" if fp32_matmul_precision() == "tf32" else "planes" if planes.pay(problem) else "ieee"
 
 
-def plan_product(problem: Problem) -> list[Launch]:
+def plan_product(problem: Problem, overlap: Overlap = ALONE) -> list[Launch]:
     """The launches that compute `problem` under the options in force."""
     out, launches = problem.out, list[Launch]()
     fp8 = problem.branches[0].b.values.dtype.itemsize == 1
@@ -35,8 +38,13 @@ def plan_product(problem: Problem) -> list[Launch]:
     precision = _precision(problem)
     apart = precision == "planes" and choice.is_hopper(problem, options) and planes.pay_apart(problem, options)
     pieces = list(planes.pieces(problem)) if apart else [problem]
-    if len(pieces) > 1:  # Then K is not split, for which each piece would take scratch memory of its own.
+    if overlap != ALONE and (launches or apart or options.max_sms or not choice.is_hopper(problem, options)):
+        overlap = ALONE
+    elif overlap.previous and problem.extents[2] * problem.a.values.dtype.itemsize > _LONGEST_FOLLOWER:
+        overlap = overlap._replace(previous=False)
+    # K is not split where each piece would take scratch memory of its own, or another product may hold the counters.
+    if len(pieces) > 1 or overlap.previous:
         options = options._replace(batch_invariant=True)
     for piece in planes.with_planes(pieces, launches) if apart else pieces:
-        launches += launches_for(piece, choice.choose(piece, sms, options, precision), sms, precision)
+        launches += launches_for(piece, choice.choose(piece, sms, options, precision), sms, precision, overlap)
     return launches

@@ -69,7 +69,15 @@ def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule
     sizes = Int(m, vector if a_turned else 1), Int(n, 8), Int(k, 1 if a_turned and layouts.is_transposed(b) else vector)
     shape = _constants(tile.rows, cols, step_depth(problem, tile))
     return Schedule(
-        *sizes, tuple(map(Int, batch)), Int(choice.band), split, row_tiles, k_bounds, anywhere, *shape
+        *sizes,
+        tuple(map(Int, batch)),
+        Int(choice.band),
+        None if pointers else Int(int(choice.across)),
+        split,
+        row_tiles,
+        k_bounds,
+        anywhere,
+        *shape,
     ), count
 
 

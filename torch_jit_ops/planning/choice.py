@@ -7,33 +7,42 @@ from typing import NamedTuple
 
 from ..kernels.groups import BAND
 from ..kernels.planes import PASSES
-from ..runtime import Counters, Options
+from ..runtime import Counters, Options, TensorSpec
 from . import layouts, tiles
 from .problem import BLOCK, Problem
 from .tiles import Choice, Tile
 
 # Microseconds on an H100, fitted together with the tiles' own costs.
-L2_BYTE = 0.0666e-6
-PAIRED, RAGGED = 0.80, 2.05  # Factors on that: for blocks that share loads, and for rows that straddle cache lines.
-DRAM_BYTE, RESULT_BYTE = 0.312e-6, 0.110e-6
-MERGE = 0.83  # For a split tile,
-MERGE_ELEMENT = 0.190e-3  # and for each element of each of its pieces.
-IDLE = 0.29  # The share of an idle SM's time that the others gain, through power and bandwidth.
-# A pair costs about half a microsecond to start. It pays from these times on, with several rows of tiles or one.
-PAIRS_FROM, WIDE_PAIRS_FROM = 8, 33
+L2_RUN = 8.1e-6  # For a run of memory that is a whole cache line.
+PARTIAL, STRADDLING = 1.54, 2.11  # The same for any other, in those units, and for its reaching into a second line.
+SHARED = 0.41  # A factor on these where a pair of blocks shares the run,
+PAIR = 0.43  # and what a pair costs to start.
+DRAM_BYTE, RESULT_BYTE = 0.316e-6, 0.096e-6
+MERGE = 1.32  # For a split tile,
+MERGE_ELEMENT = 0.212e-3  # and for each element of each of its pieces.
+IDLE = 0.24  # The share of an idle SM's time that the others gain, through power and bandwidth.
 
 MAX_WAYS = 32
+TALL_BAND = 4
 QUANTIZING_ROWS = 16
 
 # While it holds a list, each choice is added to it with its estimate.
 trail: ContextVar[list[tuple[Choice, float]] | None] = ContextVar("trail", default=None)
 
 
-class Extents(NamedTuple):
-    """`batch` products of [m, K] and [n, K], where K spans `depth` bytes of `size` each."""
+class Side(NamedTuple):
+    """An operand's rows, whether its memory runs along them, and the bytes to which its runs are aligned."""
 
-    m: int
-    n: int
+    rows: int
+    transposed: bool
+    alignment: int
+
+
+class Extents(NamedTuple):
+    """`batch` products of `a` and `b`, where K spans `depth` bytes of `size` each."""
+
+    a: Side
+    b: Side
     depth: int
     batch: int
     size: int
@@ -47,28 +56,42 @@ class Freedom(NamedTuple):
     reorders: bool
 
 
+def _traffic(side: Side, tile_rows: int) -> float:
+    """What it costs L2 to deliver 128 bytes of K of all of an operand's rows, in whole cache lines."""
+    rows, transposed, alignment = side
+    run = math.gcd(2 * tile_rows, 128) if transposed else 128
+    count = 64 * -(-2 * rows // run) if transposed else rows
+    if run == alignment == 128:
+        return count
+    return count * (PARTIAL + STRADDLING * max(min(run, 2 * rows if transposed else run) - alignment, 0) / 128)
+
+
 def estimate(tile: Tile, ways: int, extents: Extents, sms: int, freedom: Freedom) -> tuple[float, Choice]:
     """Microseconds, and the order and pairing that they are for."""
-    (m, n, depth, batch, size), (step, per_tile, launch) = extents, tile.cost
+    (a, b, depth, batch, size), (step, per_tile, launch) = extents, tile.cost
+    m, n = a.rows, b.rows
     tile_rows, tile_cols = -(-m // tile.rows), -(-n // tile.cols)
     rounds = batch * tile_rows * tile_cols * ways / (sms * tile.resident)
     waves, steps = math.ceil(rounds), -(-depth // (tile.depth * ways)) * tile.depth / 128
     serial = (steps * step + per_tile) * (waves - IDLE * (waves - rounds))
-    from_l2 = batch * depth * (m * tile_cols + n * tile_rows) * L2_BYTE * (RAGGED if depth % 128 else 1)
     from_dram = batch * ((m + n) * depth * DRAM_BYTE + m * n * max(size, 2) * RESULT_BYTE)
+    unit = batch * depth / 128 * L2_RUN
+    of_a, of_b = _traffic(a, tile.rows) * tile_cols * unit, _traffic(b, tile.cols) * tile_rows * unit
 
-    # Neighbouring blocks should have the larger operand in common, and a pair needs an even number of them.
-    tall, length = freedom.reorders and m > n and tile_cols <= BAND.value, launch + max(serial, from_l2, from_dram)
-    if tall or tile_rows == 1:
-        paired = length > WIDE_PAIRS_FROM and (waves > 1 or not tall)
-    else:
-        paired = length > PAIRS_FROM and (tile_rows % 2 == 0 or tile_rows > 8)
-    paired = paired and freedom.pairs and ways == 1
-    from_l2 *= PAIRED if paired else 1
+    def blend(from_l2: float) -> float:  # The slowest, softly.
+        return launch + math.sqrt(math.hypot(serial * serial, from_l2 * from_l2, from_dram * from_dram))
 
-    merge = MERGE + ways * min(m, tile.rows) * tile.cols * MERGE_ELEMENT if ways > 1 else 0
-    blend = math.sqrt(math.hypot(serial * serial, from_l2 * from_l2, from_dram * from_dram))  # The slowest, softly.
-    return launch + blend + merge, Choice(tile, ways, paired, 1 if tall else BAND.value)
+    # A wave should take whole rows of a tall product, so that a is read from DRAM once.
+    band = TALL_BAND if freedom.reorders and m > n and tile_cols <= BAND.value else BAND.value
+    alone = blend(of_a + of_b)
+    if ways > 1:
+        return alone + MERGE + ways * min(m, tile.rows) * tile.cols * MERGE_ELEMENT, Choice(tile, ways, False, band)
+    height = min(tile_rows, band)
+    shared_a, shared_b = of_a * freedom.reorders * (tile_cols & -2) / tile_cols, of_b * (height & -2) / height
+    paired = PAIR + blend(of_a + of_b - (1 - SHARED) * max(shared_a, shared_b))
+    if freedom.pairs and paired < alone:
+        return paired, Choice(tile, 1, True, band, shared_a > shared_b)
+    return alone, Choice(tile, 1, False, band)
 
 
 def is_hopper(problem: Problem, options: Options) -> bool:
@@ -136,7 +159,7 @@ def candidates(kind: Kind) -> tuple[Tile, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _cheapest(kind: Kind, extents: Extents, sms: int, freedom: Freedom) -> tuple[Choice, float]:
-    (m, n, depth, batch, _), best, least = extents, None, math.inf
+    ((m, *_), (n, *_), depth, batch, _), best, least = extents, None, math.inf
     for tile in candidates(kind):
         count, room = batch * -(-m // tile.rows) * -(-n // tile.cols), sms * tile.resident
         if (count / room * IDLE + -(-count // room) * (1 - IDLE)) * tile.cost.step * depth / 128 < least:
@@ -163,6 +186,17 @@ def _units(problem: Problem, size: int) -> tuple[int, int]:
     return swaps * (32 if layouts.is_transposed(problem.a.loaded) else 16), 32 if turned_b or irregular else 16
 
 
+def _side(operand: TensorSpec, rows: int, size: int) -> Side:
+    """Only 16-bit operands stay transposed. One that is not aligned is likely to be copied to whole cache lines."""
+    transposed = layouts.is_transposed(operand)
+    alignment = math.gcd(operand.strides[-1 if transposed else -2] * operand.dtype.itemsize, 128)
+    return (
+        Side(rows, False, 128)
+        if transposed and size != 2
+        else Side(rows, transposed, alignment if alignment >= 16 else 128)
+    )
+
+
 def choose(problem: Problem, sms: int, options: Options, precision: str) -> Choice:
     m, n, k = problem.extents
     size, branches = problem.branches[0].b.loaded.dtype.itemsize, len(problem.branches)
@@ -186,7 +220,8 @@ def choose(problem: Problem, sms: int, options: Options, precision: str) -> Choi
         not groups,
     )
     m += -m % min(max(rows // 4, 1), 16)  # Neighbouring sizes share an answer.
-    found = _cheapest(kind, Extents(m, n * branches, k * size, batch, size), sms, freedom)
+    sides = _side(problem.a.loaded, m, size), _side(problem.branches[0].b.loaded, n * branches, size)
+    found = _cheapest(kind, Extents(*sides, k * size, batch, size), sms, freedom)
     if (notes := trail.get()) is not None:
         notes.append(found)
     return found[0]

@@ -23,9 +23,8 @@ def elementwise_schedule(
     """The schedule of a kernel without K, row by row, and how many tiles it has."""
     *batch, rows, cols = shape
     sizes = Int(rows, 16 if rows_along_memory else 1), Int(cols, 16), Int(0)
-    schedule = Schedule(
-        *sizes, tuple(map(Int, batch)), Int(1), None, None, None, None, Constant(tile_m), Constant(tile_n), Constant(1)
-    )
+    tile = Constant(tile_m), Constant(tile_n), Constant(1)
+    schedule = Schedule(*sizes, tuple(map(Int, batch)), Int(1), None, None, None, None, None, *tile)
     return schedule, math.prod(batch) * -(-rows // tile_m) * -(-cols // tile_n)
 
 

@@ -8,8 +8,8 @@ from ..kernels.hopper.store import HELD_STEPS
 from ..runtime import Int, Launch, Packed, TensorMap, TensorSpec
 from . import arguments, layouts
 from .hopper_shape import Results, Source, ring_bytes, shape_of
-from .problem import Branch, Factor, Problem
-from .tiles import Choice, HopperTile
+from .problem import MAX_EXTENT, Branch, Factor, Problem
+from .tiles import Choice, HopperTile, Overlap
 
 
 def _source(factor: Factor, clipped: bool) -> Source:
@@ -57,11 +57,11 @@ def _results(problem: Problem, choice: Choice, by_tma: bool) -> Results:
     steps = -(-problem.extents[2] // arguments.step_depth(problem, choice.tile))
     may_hold = by_tma and choice.ways == 1 and steps >= HELD_STEPS.value and not (groups and groups.along_k)
     in_ring = residual and choice.ways == 1 and not groups and layouts.tma_reads(residual)
-    dtype = residual.dtype if residual and in_ring and not layouts.is_transposed(residual) and KNOBS["ring"] else None
+    dtype = residual.dtype if residual and in_ring and not layouts.is_transposed(residual) else None
     return Results(problem.out.dtype.itemsize, problem.branches[0].saved is not None, may_hold, dtype)
 
 
-KNOBS = {"ring": True}
+KNOBS = {}
 
 
 def _streams(problem: Problem) -> bool:
@@ -72,7 +72,7 @@ def _streams(problem: Problem) -> bool:
     return m <= (512 if k >= 1024 else 256)
 
 
-def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Launch:
+def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int, overlap: Overlap) -> Launch:
     schedule, count = arguments.schedule(problem, choice, pointers=False)
     # With more work than SMs, some would get two blocks of this launch, and others none.
     shares_sm = tile.shares_sm and count <= sms and not problem.groups
@@ -94,7 +94,7 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Laun
         maps += (TensorMap(seen, (*ones, lane.rows, lane.run // lane.size), lane.run),)
     cluster = 1 + choice.paired
     # A split tile ends with a merge, during which the next kernel has time to start.
-    prefetch, lead = (48 if shares_sm else 32) * 1024, 4 * (choice.ways == 1)
+    prefetch, lead = (48 if shares_sm else 32) * 1024, MAX_EXTENT if overlap.next else 4 * (choice.ways == 1)
     feed = Feed(
         view.steps,
         b_steps,
@@ -103,6 +103,7 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int) -> Laun
         None if problem.groups else Int(KNOBS.get("prefetch", prefetch) // (tile.cols * tile.depth)),
         Int(KNOBS.get("lead", lead)),
         Int(KNOBS.get("streams", int(_streams(problem)))),
+        Int(int(overlap.previous)),
     )
     a = arguments.operand(problem.a, problem.sources is not None, problem.quantizes, problem.sources)
     return Launch(

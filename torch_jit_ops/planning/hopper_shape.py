@@ -14,6 +14,7 @@ from .tiles import HopperTile
 _SHARED_BYTES = 227 * 1024
 _HALF_SHARED_BYTES = 113 * 1024  # The driver keeps 1 KiB for each of the two blocks.
 _MAX_STAGES = 16
+_VALUE_REGISTERS = 192  # Of a math thread's 232. Addresses and the epilogue's terms take the rest.
 _ELEMENTS = {
     torch.float32: "tf32",
     torch.bfloat16: "bf16",
@@ -106,9 +107,9 @@ def _residual(tile: HopperTile, dtype: torch.dtype | None, width: int, chunk: in
 
 
 def _held(tile: HopperTile, chunk: int, stores: int) -> int:
-    """As many of a role's 16-bit stores as fit in registers beside the next tile's sums."""
+    """As many of a role's 16-bit stores as fit in registers beside the next tile's sums. Small tiles gain nothing."""
     sums = tile.rows * tile.cols // (128 * tile.roles)
-    return min(stores, (tile.hold - sums) // (chunk // 4)) if sums >= 64 and tile.roles == 2 and tile.hold else 0
+    return min(stores, (_VALUE_REGISTERS - sums) // (chunk // 4)) if tile.rows * tile.cols > 128 * 128 else 0
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from ..runtime import Launch
 from . import hopper, layouts, portable
 from .copies import aligned_copy
 from .problem import Factor, Problem
-from .tiles import Choice, HopperTile, PortableTile
+from .tiles import Choice, HopperTile, Overlap, PortableTile
 
 
 def _readable(factor: Factor, by_tma: bool, launches: list[Launch], along_k: bool = False) -> Factor:
@@ -22,7 +22,7 @@ def _readable(factor: Factor, by_tma: bool, launches: list[Launch], along_k: boo
     return Factor(values, scale, factor.shared_by)
 
 
-def launches_for(problem: Problem, choice: Choice, sms: int, precision: str) -> list[Launch]:
+def launches_for(problem: Problem, choice: Choice, sms: int, precision: str, overlap: Overlap) -> list[Launch]:
     launches: list[Launch] = []
     tile = choice.tile
     by_tma = isinstance(tile, HopperTile)
@@ -31,8 +31,8 @@ def launches_for(problem: Problem, choice: Choice, sms: int, precision: str) -> 
     weights = [_readable(branch.b, by_tma, launches) for branch in problem.branches]
     if launches:
         branches = tuple(branch._replace(b=b) for branch, b in zip(problem.branches, weights, strict=True))
-        problem = problem._replace(a=a, branches=branches)
+        problem, overlap = problem._replace(a=a, branches=branches), overlap._replace(previous=False)
     if isinstance(tile, HopperTile):
-        return [*launches, hopper.launch(problem, choice, tile, sms)]
+        return [*launches, hopper.launch(problem, choice, tile, sms, overlap)]
     assert isinstance(tile, PortableTile)
     return [*launches, portable.launch(problem, choice, tile, precision)]

@@ -34,12 +34,12 @@ class Tile:
 @dataclass(frozen=True, eq=False)
 class HopperTile(Tile):
     shares_sm: bool = False  # Leaves room for the next kernel's block to start beside it.
-    hold: int = 192
+    turned: bool = False
 
     @property
     def swap(self) -> bool:
         """Also for any height that is not whole instructions: the right operand may have any multiple of 8 rows."""
-        return self.rows not in (64, 128)
+        return self.turned or self.rows not in (64, 128)
 
     @property
     def roles(self) -> int:
@@ -52,6 +52,16 @@ class PortableTile(Tile):
     stages: int = 4
 
 
+class Overlap(NamedTuple):
+    """Whether a product needs nothing from the one before it, and whether the next needs nothing from it."""
+
+    previous: bool
+    next: bool
+
+
+ALONE = Overlap(False, False)
+
+
 class Choice(NamedTuple):
     """A tile, into how many pieces it is cut along K, and how blocks go over the tiles."""
 
@@ -59,6 +69,7 @@ class Choice(NamedTuple):
     ways: int = 1
     paired: bool = False  # Neighbouring blocks share their loads.
     band: int = BAND.value  # Rows of tiles that are visited together.
+    across: bool = False  # Neighbours have a in common, and not b.
 
 
 HOPPER_16 = (

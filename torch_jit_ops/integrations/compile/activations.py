@@ -12,7 +12,6 @@ from . import _inductor, graphs
 from .calls import SAVING, Product, emit
 from .graphs import Builder, aten, value
 from .matching import Match, Traced, matches, other_users, trace
-from .policy import Settings
 from .reporting import note
 
 
@@ -30,10 +29,8 @@ def _pair_objection(gate: Product, up: Product) -> str | None:
         return "the weights differ in shape or dtype"
     if gate.other_results or up.other_results:
         return "the backward needs each of them"
-    later = {first}
-    for node in [*graphs.between(first, last), last]:
-        later.update([node] if later.intersection(node.all_input_nodes) else [])
-    return None if last not in later and graphs.can_move(first, last) else "one has to wait for the other"
+    apart = graphs.are_independent([first, last]) and graphs.can_move(first, last)
+    return None if apart else "one has to wait for the other"
 
 
 def _fuse_pair(gate: Product, up: Product, activation: str, saving: bool) -> tuple[Node, list[Node]]:
@@ -53,16 +50,12 @@ def _fuse_pair(gate: Product, up: Product, activation: str, saving: bool) -> tup
     return result, [add(aten.clone.default, half, memory_format=torch.contiguous_format) for half in halves]
 
 
-def _fuse(match: Match, traced: dict[Node, Traced], settings: Settings, may_save: bool) -> str | None:
+def _fuse(match: Match, traced: dict[Node, Traced], may_save: bool) -> str | None:
     """Returns the reason, if it does not."""
     end, activation, products = match
     others = {user for each in products for user in other_users(each.result, end, traced)}
-    if not (settings.gates if activation in GATED else settings.activations):
-        return "turned off"
     if others and not (may_save and all(map(graphs.is_backward, others))):
         return "a value on the way has another user"
-    if others and not settings.saving:
-        return "turned off in training"
     if others and any(graphs.is_fusible(x) and not graphs.is_backward(x) for x in graphs.readers(end)):
         return "Inductor merges it with what follows"
     if len({(x.meta.get("recompute"), x.meta.get("ac_graph_id")) for x in (end, *[p.node for p in products])}) > 1:
@@ -88,7 +81,7 @@ def _is_plain(product: Product) -> bool:
     return value(product.given["b"]).dim() > 1 and product.given.get("b_scale") is None
 
 
-def fuse_activations(graph: Graph, settings: Settings, *, may_save: bool) -> None:
+def fuse_activations(graph: Graph, *, may_save: bool) -> None:
     """With `may_save`, the backward is in the graph, and may go on using a pre-activation."""
     traced = trace(graph)
     done: set[Product] = set()
@@ -96,7 +89,7 @@ def fuse_activations(graph: Graph, settings: Settings, *, may_save: bool) -> Non
         if not done.isdisjoint(match.products):
             continue
         subject = f"{match.activation} after {match.products[0]}"
-        if reason := _fuse(match, traced, settings, may_save):
+        if reason := _fuse(match, traced, may_save):
             note("left", subject, reason, match.end)
         else:
             done.update(match.products)

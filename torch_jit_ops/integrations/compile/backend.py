@@ -10,9 +10,8 @@ from torch.fx import Graph, GraphModule
 from ...runtime.fingerprint import fingerprint
 from . import _inductor, policy, reporting
 from .activations import fuse_activations
-from .policy import Settings
 from .products import replace_products
-from .siblings import share_quantized_inputs
+from .siblings import join_siblings
 from .sums import fuse_biases, fuse_residuals
 
 
@@ -20,31 +19,30 @@ def _fuses() -> bool:
     return not _inductor.config.emulate_precision_casts  # That asks for each of eager's roundings.
 
 
-def _before_patterns(graph: Graph, settings: Settings) -> None:
+def _before_patterns(graph: Graph, force: bool) -> None:
     """Before Inductor pads unaligned products. Batched ones wait, as its patterns may turn them into attention."""
     if not _inductor.recomputes_unknown_ops():
-        replace_products(graph, settings, batched=False, last=False)
+        replace_products(graph, force, batched=False, last=False)
 
 
-def _before_partition(graph: Graph, settings: Settings) -> None:
+def _before_partition(graph: Graph, force: bool) -> None:
     """Forward and backward are still one graph, so the backward can take a pre-activation from a fused call."""
     if not _inductor.recomputes_unknown_ops():
-        replace_products(graph, settings, last=False)
+        replace_products(graph, force, last=False)
         if _fuses():
             fuse_biases(graph)
-            fuse_activations(graph, settings, may_save=True)
+            fuse_activations(graph, may_save=True)
 
 
-def _after_partition(graph: Graph, settings: Settings) -> None:
+def _after_partition(graph: Graph, force: bool) -> None:
     """Residuals come last, so that they have no say in what is saved for the backward."""
-    replace_products(graph, settings)
+    replace_products(graph, force)
     if _fuses():
         if _inductor.recomputes_unknown_ops():
             fuse_biases(graph)
-            fuse_activations(graph, settings, may_save=False)
-        fuse_residuals(graph, settings)
-    if settings.siblings:
-        share_quantized_inputs(graph)
+            fuse_activations(graph, may_save=False)
+        fuse_residuals(graph)
+    join_siblings(graph)
 
 
 STEPS = {
@@ -56,15 +54,15 @@ STEPS = {
 
 @dataclass(frozen=True)
 class _Pass(_inductor.CustomGraphPass):
-    step: Callable[[Graph, Settings], None]
-    settings: Settings
+    step: Callable[[Graph, bool], None]
+    force: bool
 
     def __call__(self, graph: Graph) -> None:
-        self.step(graph, self.settings)
+        self.step(graph, self.force)
 
     def uuid(self) -> Hashable:
         """Covers every file of this package. A report needs the passes to run, so then there is none."""
-        return None if reporting.OPEN else f"{fingerprint([self.step, policy.objection])} {self.settings}"
+        return None if reporting.OPEN else f"{fingerprint([self.step, policy.objection])} {self.force}"
 
 
 class _Backend:
@@ -81,8 +79,8 @@ class _Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Any:
-        settings, others = Settings.split(options or {})
-        compiler: Any = _inductor.inductor(mode, others, {hook: _Pass(step, settings) for hook, step in STEPS.items()})
+        force, others = policy.split_options(options or {})
+        compiler: Any = _inductor.inductor(mode, others, {hook: _Pass(step, force) for hook, step in STEPS.items()})
         self._has_cuda_graphs |= compiler.config.get("triton.cudagraphs", _inductor.config.triton.cudagraphs)
         # Tracing an op puts the ops' code in the caches' keys. That must not depend on whether an earlier graph hit.
         torch.ops.dgjit.gemm(*[torch.empty(1, 1, device="meta")] * 2)

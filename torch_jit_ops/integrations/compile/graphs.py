@@ -91,6 +91,18 @@ def can_move(first: Node, last: Node) -> bool:
     return not any((schema := _inductor.schema_of(node)) and schema.is_mutable for node in between(first, last))
 
 
+def are_independent(nodes: Sequence[Node]) -> bool:
+    """Whether none of `nodes` needs another's result."""
+    reached = {min(nodes)}
+    for node in [*between(min(nodes), max(nodes)), max(nodes)]:
+        waits = not reached.isdisjoint(node.all_input_nodes)
+        if waits and node in nodes:
+            return False
+        if waits or node in nodes:
+            reached.add(node)
+    return True
+
+
 def describe(x: Any) -> str:
     return f"[{', '.join(map(str, value(x).shape))}]"
 

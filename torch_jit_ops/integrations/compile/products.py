@@ -105,11 +105,9 @@ def target_of(device: torch.device) -> Target | None:
 
 
 def _candidate(call: Call, fast_accumulation: bool) -> policy.Candidate:
-    a, b = value(call.a), value(call.b)
-    kind: Any = "grouped" if call.op is ops.grouped_gemm.default else "batched" if a.dim() > 2 else "dense"
-    batch = value(call.rest[0]).shape[0] if kind == "grouped" else a.shape[0] if kind == "batched" else 1
-    count, m, n, k = (x if isinstance(x, int) else None for x in (batch, a.shape[-2], b.shape[-1], a.shape[-1]))
-    return policy.Candidate(kind, a.dtype, count, m, n, k, target_of(a.device), fast_accumulation)
+    a = value(call.a)
+    m, k = (x if isinstance(x, int) else None for x in a.shape[-2:])
+    return policy.Candidate(a.dtype, m, k, target_of(a.device), fast_accumulation)
 
 
 def _result(target: Any, args: tuple[Any, ...], **kwargs: Any) -> Any:
@@ -121,11 +119,11 @@ def _result(target: Any, args: tuple[Any, ...], **kwargs: Any) -> Any:
         raise UnsupportedError(str(error)) from None
 
 
-def _translate(node: Node, settings: policy.Settings) -> Node:
+def _translate(node: Node, force: bool) -> Node:
     add, given, wanted = Builder(node), graphs.arguments(node), value(node)
     _require(not _inductor.needs_aten_products(), "another pass of Inductor's is looking for it")
     call = TRANSLATIONS[node.target](add, given)
-    if not settings.force and (reason := policy.objection(_candidate(call, given.get("use_fast_accum", False)))):
+    if not force and (reason := policy.objection(_candidate(call, given.get("use_fast_accum", False)))):
         raise UnsupportedError(reason)
     args = call.a, call.b, *call.rest
     dtype = {} if _result(call.op, args).dtype == wanted.dtype else {"out_dtype": wanted.dtype}
@@ -140,14 +138,14 @@ def _subject(node: Node) -> str:
     return f"{str(node.target).split('.')[1]} {' x '.join(map(graphs.describe, operands))} {dtype}"
 
 
-def replace_products(graph: Graph, settings: policy.Settings, *, batched: bool = True, last: bool = True) -> None:
+def replace_products(graph: Graph, force: bool, *, batched: bool = True, last: bool = True) -> None:
     """What is left comes up again in each later pass, so only the `last` one reports it."""
     for node in [node for node in graph.nodes if node.target in TRANSLATIONS and node.users]:
         if node.target in BATCHED and not batched:
             continue
         before = node.prev
         try:
-            new = _translate(node, settings)
+            new = _translate(node, force)
         except UnsupportedError as reason:
             for unused in reversed(list(graphs.between(before, node))):
                 graph.erase_node(unused)

@@ -1,40 +1,54 @@
-"""FP8 layers that read one input, such as an attention's three projections, quantise it once."""
+"""Layers that read one input, such as an attention's three projections, become one call."""
 
 import collections
-import math
 import operator
+from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
-from ...planning.choice import QUANTIZING_ROWS
-from ...planning.problem import BLOCK
-from . import graphs
-from .calls import emit
+from ...registrations.sibling_linears import MOST_SIBLINGS, sibling_linears
+from . import _inductor, graphs
+from .calls import Product
 from .graphs import Builder, value
 from .reporting import note
 
 
-def _siblings(graph: Graph) -> list[list[Node]]:
-    """A few rows are quantised inside the product, for less than a launch. A symbolic number may be a few."""
+def _is_layer(product: Product) -> bool:
+    given = product.given
+    if product.node is not product.result or not product.node.users or not product.lacks("residual", "activation"):
+        return False
+    if product.name == "gemm":
+        return value(given["b"]).dim() == 2 and value(product.result).dtype == value(given["a"]).dtype
+    return product.name == "fp8_linear" and given["weight_scale"] is not None
+
+
+def _arguments(add: Builder, layer: Product) -> list[Any]:
+    given = layer.given
+    return [given.get("weight") or add.turned(given["b"]), given.get("weight_scale"), given["bias"]]
+
+
+def _can_join(family: list[Product], layer: Product) -> bool:
+    nodes = [each.node for each in (*family, layer)]
+    return graphs.can_move(min(nodes), max(nodes)) and graphs.are_independent(nodes)
+
+
+def _join(graph: Graph, family: list[Product]) -> None:
+    add, x = Builder(max(each.node for each in family)), family[0].operand
+    note("fused", f"{len(family)} layers on {graphs.describe(x)}", "one call", family[0].node)
+    call: Node = add(sibling_linears.op, x, *[argument for each in family for argument in _arguments(add, each)])
+    for each, result in [(each, add(operator.getitem, call, i)) for i, each in enumerate(family)]:
+        graphs.replace(each.node, result)
+    _inductor.stable_topological_sort(graph)
+
+
+def join_siblings(graph: Graph) -> None:
     readers = collections.defaultdict(list)
-    for node in sorted(graph.find_nodes(op="call_function", target=torch.ops.dgjit.fp8_linear.default)):
-        given = graphs.arguments(node)
-        sizes = [*value(given["x"]).shape, value(node).shape[-1]]
-        many = all(isinstance(size, int) for size in sizes) and math.prod(sizes[:-2]) > QUANTIZING_ROWS
-        if many and node.users and given["weight_scale"] is not None and given["residual"] is None:
-            readers[graphs.origin(given["x"]), sizes[-2]].append(node)
-    return [nodes for nodes in readers.values() if len(nodes) > 1 and graphs.can_move(nodes[0], nodes[-1])]
-
-
-def share_quantized_inputs(graph: Graph) -> None:
-    for nodes in _siblings(graph):
-        add, x = Builder(nodes[0]), graphs.arguments(nodes[0])["x"]
-        note("fused", f"quantising {graphs.describe(x)} for {len(nodes)} layers", "quantize", nodes[0])
-        both = add(torch.ops.dgjit.quantize.default, add.reshape(x, [-1, value(x).shape[-1]]), [1, BLOCK])
-        shared = {"a": add(operator.getitem, both, 0), "a_scale": add(operator.getitem, both, 1)}
-        for node in nodes:
-            add, given, result = Builder(node), graphs.arguments(node), value(node)
-            given |= {"b": add.turned(given["weight"]), "b_scale": add.turned(given["weight_scale"])}
-            given["out_dtype"] = None if result.dtype == torch.bfloat16 else result.dtype
-            graphs.replace(node, add.reshape(emit(add, "scaled_gemm", given | shared), result.shape))
+    for layer in filter(_is_layer, filter(None, map(Product.at, graph.nodes))):
+        readers[layer.name, graphs.origin(layer.operand), graphs.describe(layer.operand)].append(layer)
+    for waiting in readers.values():
+        while waiting:
+            family = [waiting.pop(0)]
+            while waiting and len(family) < MOST_SIBLINGS and _can_join(family, waiting[0]):
+                family.append(waiting.pop(0))
+            if len(family) > 1:
+                _join(graph, family)

@@ -10,7 +10,6 @@ from ...registrations.checks import FLOATS
 from . import _inductor, graphs
 from .calls import Product
 from .graphs import Builder, aten, value
-from .policy import Settings
 from .reporting import note
 
 
@@ -77,16 +76,11 @@ def fuse_biases(graph: Graph) -> None:
     _inductor.stable_topological_sort(graph)
 
 
-def _residual_objection(each: Sum, settings: Settings) -> str | None:
+def _residual_objection(each: Sum) -> str | None:
     result, term, steps = value(each.product.result), value(each.term), _steps_to(each.term)
     private = all(len(step.users) == 1 for step in steps)
-    setting = settings.accumulate if private and Product.at(steps[0]) else settings.residuals
-    if setting == "never":
-        return "turned off"
     if reason := each.objection():
         return reason
-    if setting == "alone" and any(map(graphs.is_fusible, graphs.readers(each.node))):
-        return "Inductor merges it with what follows"
     if private and graphs.is_fusible(steps[0]):
         return "the other term would need a kernel of its own"
     if graphs.same_sizes(result.shape, value(each.node).shape):
@@ -96,9 +90,9 @@ def _residual_objection(each: Sum, settings: Settings) -> str | None:
     return None if same_rows and whole else "the other term would need a copy"
 
 
-def fuse_residuals(graph: Graph, settings: Settings) -> None:
+def fuse_residuals(graph: Graph) -> None:
     for sums in _sums(graph):
-        reasons = [_residual_objection(each, settings) for each in sums]
+        reasons = [_residual_objection(each) for each in sums]
         if None not in reasons:
             for each, reason in zip(sums[:1], reasons, strict=False):
                 note("left", f"residual after {each.product}", str(reason), each.node)

@@ -35,9 +35,9 @@ def _copy_scales(
 
 
 @gluon.jit
-def copy_scales(product: Product, schedule: Schedule, SHAPE: gl.constexpr) -> None:
+def copy_scales(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) -> None:
     """For one warp. Scales come by `cp.async`, which unlike TMA takes any strides. A residual's stages get zeros."""
-    overlap.wait_for_previous(True)
+    ring.await_inputs(feed)
     at = ring.first_position(1, SHAPE)
     for index in range(gl.program_id(0), work_count(schedule), gl.num_programs(0)):
         work = locate(schedule, index)

@@ -14,7 +14,6 @@ Two math roles that promote their sums also take turns at the tensor cores, thro
 
 import triton.language as tl
 
-from .. import overlap
 from ..arguments import Product, Schedule
 from ..schedule import locate, work_count
 from . import ptx, residual, ring, wgmma
@@ -41,7 +40,7 @@ def _math(
     first_empty = ring.barriers(at, SHAPE) + ring.EMPTY
     if SHAPE.turns and ROLE == 1:
         ptx.turn("arrive", 0)
-    overlap.wait_for_previous(True)
+    ring.await_inputs(feed)
     count = work_count(schedule)
     for index in range(gl.program_id(0), count, gl.num_programs(0)):
         work, chunks, residuals = locate(schedule, index), (), ()
@@ -76,7 +75,7 @@ def _supply(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexp
         load(product, schedule, feed, SHAPE)
     if SHAPE.copies_scales:  # noqa: SIM102
         if warp == 1:
-            copy_scales(product, schedule, SHAPE)
+            copy_scales(product, schedule, feed, SHAPE)
     if product.a.sources is not None:  # noqa: SIM102
         if warp >= 2:
             gather(product.a, schedule, SHAPE)

@@ -80,7 +80,8 @@ def _shared_operands(schedule: Schedule, feed: Feed, work: Work, count: tl.tenso
 @gluon.jit
 def _prefetch(product: Product, schedule: Schedule, feed: Feed, policy: tl.tensor, SHAPE: gl.constexpr) -> None:
     """Only a hint, so it is safe while the previous kernel still writes: L2 is coherent."""
-    for i in gl.static_range(0 if product.a.sources is None else 2, 2 + 2 * len(SHAPE.b) + (SHAPE.residual is not None)):
+    MAPS: gl.constexpr = 2 + 2 * len(SHAPE.b) + (SHAPE.residual is not None)
+    for i in gl.static_range(0 if product.a.sources is None else 2, MAPS):
         ptx.prefetch_map(ptx.map_address(i))
     if feed.prefetch is not None:  # noqa: SIM102
         if gl.program_id(0) < work_count(schedule):
@@ -93,17 +94,38 @@ def _prefetch(product: Product, schedule: Schedule, feed: Feed, policy: tl.tenso
 
 
 @gluon.jit
+def _residual_box(
+    VERB: gl.constexpr,
+    feed: Feed,
+    work: Work,
+    index: tl.tensor,
+    target: tl.tensor,
+    barrier: tl.tensor,
+    SHAPE: gl.constexpr,
+) -> None:
+    LANE: gl.constexpr = SHAPE.residual
+    col = work.col + index * (LANE.run // LANE.size)
+    at = ring.coordinates(feed.residual_steps, work, work.row, col, False, False, LANE.rows)
+    ptx.tma_box(VERB, ptx.map_address(2 + 2 * len(SHAPE.b)), at, target, barrier, None)
+
+
+@gluon.jit
+def _prefetch_residual(feed: Feed, work: Work, step: tl.tensor, SHAPE: gl.constexpr) -> None:
+    """A box every fourth step near the end. L2 would drop earlier ones, and all at once would starve the ring."""
+    left = work.last - step - 3
+    if (left & 3 == 0) & (left >= 0) & (left < 4 * SHAPE.b[0].rows * SHAPE.residual.size // SHAPE.residual.run):
+        _residual_box("prefetch", feed, work, left >> 2, step, step, SHAPE)
+
+
+@gluon.jit
 def _load_residual(feed: Feed, work: Work, at: ring.Position, SHAPE: gl.constexpr) -> ring.Position:
     LANE: gl.constexpr = SHAPE.residual
     BOXES: gl.constexpr = SHAPE.b[0].rows * LANE.size // LANE.run
-    source = ptx.map_address(2 + 2 * len(SHAPE.b))
     for first in gl.static_range(0, BOXES, gl.constexpr(LANE.boxes)):
         barriers, stage = ring.barriers(at, SHAPE), ring.tiles(at, SHAPE)
         ptx.wait(barriers + ring.EMPTY, at.phase)
         for i in gl.static_range(min(gl.constexpr(LANE.boxes), BOXES - first)):
-            col = work.col + (first + i) * LANE.run // LANE.size
-            box = ring.coordinates(feed.residual_steps, work, work.row, col, False, False, LANE.rows)
-            ptx.tma_box("load", source, box, stage + i * LANE.box_bytes, barriers + ring.FULL, None)
+            _residual_box("load", feed, work, first + i, stage + i * LANE.box_bytes, barriers + ring.FULL, SHAPE)
         ptx.expect(barriers + ring.FULL, min(gl.constexpr(LANE.boxes), BOXES - first) * LANE.box_bytes)
         at = ring.advance(at, SHAPE)
     return at
@@ -113,7 +135,7 @@ def _load_residual(feed: Feed, work: Work, at: ring.Position, SHAPE: gl.constexp
 def load(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) -> None:
     policy = ptx.eviction_policy(feed.streams)
     _prefetch(product, schedule, feed, policy, SHAPE)
-    overlap.wait_for_previous(True)
+    ring.await_inputs(feed)
     at, count = ring.first_position(1, SHAPE), work_count(schedule)
     for index in range(gl.program_id(0), count, gl.num_programs(0)):
         work = locate(schedule, index)
@@ -145,10 +167,13 @@ def load(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) 
                 if product.a.quantize:
                     ptx.expect(landed, a_bytes)
                 ptx.expect(full, b_bytes if product.a.quantize or product.a.sources is not None else b_bytes + a_bytes)
+                if SHAPE.residual is not None:
+                    _prefetch_residual(feed, work, step, SHAPE)
                 at = ring.advance(at, SHAPE)
         if SHAPE.residual is not None:
             at = _load_residual(feed, work, at, SHAPE)
     overlap.let_next_start(True)
+    overlap.wait_for_previous(True)  # Whatever waits for a kernel that follows has then waited for both.
     if feed.cluster > 1:  # The block has to outlive the other's arrivals.
         for _ in range(SHAPE.stages):
             ptx.wait(ring.barriers(at, SHAPE) + ring.EMPTY, at.phase)

@@ -189,12 +189,13 @@ def eviction_policy(streams: tl.tensor) -> tl.tensor:
 def _tma(verb: str, rank: int, hinted: bool) -> tuple[str, str]:
     box = f"[$1, {{{', '.join(f'${4 + rank - i}' for i in range(rank))}}}]"  # PTX lists the innermost first.
     constraints = "=r,l,r,r,l" + ",r" * rank
+    hint, policy = ".L2::cache_hint" * hinted, ", $4" * hinted
     if verb == "prefetch":
-        return _by_one_thread(f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global.L2::cache_hint {box}, $4;"), constraints
+        return _by_one_thread(f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global{hint} {box}{policy};"), constraints
     both = verb == "multicast"
     name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    name += ".multicast::cluster" * both + ".L2::cache_hint" * hinted
-    return _by_one_thread(f"{name} [$2], {box}, [$3]{', 3' * both}{', $4' * hinted};"), constraints
+    name += ".multicast::cluster" * both + hint
+    return _by_one_thread(f"{name} [$2], {box}, [$3]{', 3' * both}{policy};"), constraints
 
 
 @gluon.jit

@@ -56,7 +56,9 @@ def _wide_layout(width: int, second_lane: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def read(product: Product, schedule: Schedule, work: Work, row: tl.tensor, col: tl.tensor, like: tl.tensor) -> tl.tensor:
+def read(
+    product: Product, schedule: Schedule, work: Work, row: tl.tensor, col: tl.tensor, like: tl.tensor
+) -> tl.tensor:
     """Through pointers. In the accumulator's own layout, each load would touch eight cache lines for 128 bytes."""
     if like.shape[0] == 64 and like.shape[1] >= 32:
         like = gl.zeros(like.shape, gl.int1, _wide_layout(like.shape[1], 16))

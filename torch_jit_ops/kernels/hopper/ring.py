@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from .. import overlap
 from ..arguments import WINDOW, Product, Work
 from ..schedule import skip_batch
 from . import ptx
@@ -74,6 +75,12 @@ def join(feed: Feed) -> None:
     """Each role starts here: the other block's barriers have to exist before it is sent anything."""
     if feed.cluster > 1:
         ptx.sync_cluster()
+
+
+@gluon.jit
+def await_inputs(feed: Feed) -> None:
+    if feed.follows == 0:
+        overlap.wait_for_previous(True)
 
 
 @gluon.jit

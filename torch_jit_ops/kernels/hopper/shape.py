@@ -81,3 +81,4 @@ class Feed(NamedTuple):
     prefetch: Any  # Steps of b to ask L2 for while the previous kernel ends.
     lead: Any  # The next kernel may start this many steps before the last load.
     streams: Any  # Whether b is read once, so that L2 need not keep it.
+    follows: Any  # The previous kernel writes nothing that this one touches, and has seen the end of all before it.

@@ -159,9 +159,7 @@ def store_held(
     slot = outbox.slot
     for i in gl.static_range(gl.constexpr(SHAPE.held)):
         if outbox.waiting & (step == i * HELD_STEPS // SHAPE.held * gap):
-            value = gl.inline_asm_elementwise(
-                "mov.b32 $0, $1;", "=r,r,r", (outbox.held[i],), staging.dtype, False, 2
-            )
+            value = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", (outbox.held[i],), staging.dtype, False, 2)
             slot = _store(
                 value, product, staging, slot, schedule, outbox.work, SHAPE.stores - SHAPE.held + i, ROLE, SHAPE
             )
