@@ -10,8 +10,8 @@ from torch import Tensor
 OURS, OURS_MASKED = "ours", "ours (masked)"
 OWN = (OURS, OURS_MASKED)
 
-ROTATION_BYTES = 200_000_000  # Four times an H100's L2.
-MOST_COPIES = 512  # Bounds a graph's length. Weights under 0.4 MB therefore rotate among less than 200 MB.
+ROTATION_BYTES = 1_000_000_000  # Twenty times an H100's L2. At four times, it still held a part of the weights.
+MOST_COPIES = 512  # Bounds a graph's length. Weights under 2 MB therefore rotate among less.
 
 # The error allowed in a row, over its norm: where only the result is rounded, and where the operands become FP8.
 ROUNDED, QUANTIZED = 0.015, 0.12

@@ -87,7 +87,7 @@ def estimate(tile: Tile, ways: int, extents: Extents, sms: int, freedom: Freedom
     if ways > 1:
         return alone + MERGE + ways * min(m, tile.rows) * tile.cols * MERGE_ELEMENT, Choice(tile, ways, False, band)
     height = min(tile_rows, band)
-    shared_a, shared_b = of_a * freedom.reorders * (tile_cols & -2) / tile_cols, of_b * (height & -2) / height
+    shared_a, shared_b = of_a * (tile_rows == 1 or (a.transposed and freedom.reorders)) * (tile_cols & -2) / tile_cols, of_b * (height & -2) / height
     paired = PAIR + blend(of_a + of_b - (1 - SHARED) * max(shared_a, shared_b))
     if freedom.pairs and paired < alone:
         return paired, Choice(tile, 1, True, band, shared_a > shared_b)

@@ -113,6 +113,6 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int, overlap
         maxnreg=80 if problem.quantizes else 128 if shares_sm else 168,  # On average over the warps.
         shared_memory=ring_bytes(shape),
         cluster=2 if choice.paired else None,
-        dependent=True,
+        dependent=bool(KNOBS.get("dep", 1)),
         SHAPE=shape,
     )

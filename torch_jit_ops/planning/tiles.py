@@ -34,12 +34,12 @@ class Tile:
 @dataclass(frozen=True, eq=False)
 class HopperTile(Tile):
     shares_sm: bool = False  # Leaves room for the next kernel's block to start beside it.
-    turned: bool = False
+    mode: int = 0
 
     @property
     def swap(self) -> bool:
         """Also for any height that is not whole instructions: the right operand may have any multiple of 8 rows."""
-        return self.turned or self.rows not in (64, 128)
+        return self.rows not in (64, 128)
 
     @property
     def roles(self) -> int:
