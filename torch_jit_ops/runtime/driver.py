@@ -4,6 +4,8 @@ import ctypes
 import functools
 import math
 import operator
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +23,8 @@ MAP_BYTES, MAP_ALIGNMENT = parameters.MAP_BYTES, parameters.MAP_ALIGNMENT
 _PORTABLE_CLUSTER = 8
 _DYNAMIC_LIMIT = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _LARGE_CLUSTERS = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-_SOME_ADDRESS = 512
-_word = functools.lru_cache(maxsize=256)(cuda.cuuint64_t)
+_SOME_ADDRESS = ctypes.c_void_p(512)
+_RoomForMap = ctypes.c_char * (2 * MAP_BYTES)
 _MapWords = ctypes.c_uint64 * (MAP_BYTES // 8)
 
 
@@ -164,26 +166,24 @@ def _dependent_launch() -> Any:
     return attribute
 
 
-_TF32 = cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+_TF32 = int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32)
 # Otherwise TMA only moves bits, so an element's size is all that its type has to say.
 _MAP_TYPES = {
-    1: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-    2: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-    4: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
-    8: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT64,
+    1: int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),
+    2: int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
+    4: int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32),
+    8: int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT64),
 }
+_EVERY_ELEMENT = array("I", [1] * 5).tobytes()  # For a map of any rank.
+_NOT_INTERLEAVED = int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE)
+_PROMOTION = int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B)
+_ZERO_FILL = int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
 
 
 @functools.cache
-def _map_options(box: tuple[int, ...], swizzle: int) -> tuple[Any, ...]:
-    return (
-        [cuda.cuuint32_t(size) for size in reversed(box)],
-        [cuda.cuuint32_t(1)] * len(box),
-        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cuda.CUtensorMapSwizzle(swizzle),
-        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
+def _encoder() -> Callable[..., int]:
+    """`cuTensorMapEncodeTiled` itself, as the bindings want an object for each size. It takes arrays as bytes."""
+    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
 
 
 @functools.cache
@@ -196,12 +196,24 @@ def encode_map(
     shape: tuple[int, ...], strides: tuple[int, ...], size: int, box: tuple[int, ...], swizzle: int, tf32: bool = False
 ) -> bytes:
     """A tensor map for elements of `size` bytes. Its address is set before each launch."""
-    extents = list(map(_word, shape[::-1]))
-    steps = [_word(stride * size) for stride in strides[-2::-1] or (0,)]
-    made = cuda.cuTensorMapEncodeTiled(
-        _TF32 if tf32 else _MAP_TYPES[size], len(shape), _SOME_ADDRESS, extents, steps, *_map_options(box, swizzle)
-    )
-    encoded = ctypes.string_at(check(made).getPtr(), MAP_BYTES)
+    room = _RoomForMap()
+    start = -ctypes.addressof(room) % MAP_BYTES
+    if status := _encoder()(
+        ctypes.byref(room, start),
+        _TF32 if tf32 else _MAP_TYPES[size],
+        len(shape),
+        _SOME_ADDRESS,
+        array("Q", shape[::-1]).tobytes(),
+        array("Q", [stride * size for stride in strides[-2::-1] or (0,)]).tobytes(),
+        array("I", box[::-1]).tobytes(),
+        _EVERY_ELEMENT,
+        _NOT_INTERLEAVED,
+        swizzle,
+        _PROMOTION,
+        _ZERO_FILL,
+    ):
+        check((cuda.CUresult(status),))
+    encoded = room.raw[start : start + MAP_BYTES]
     if (sum(map(operator.mul, shape, strides)) - sum(strides)) * size + 1 < SMALL_TENSOR and _version() <= 13010:
         # These drivers set a bit that is wrong for small tensors; Triton clears it too.
         return encoded[:10] + bytes([encoded[10] & ~32]) + encoded[11:]
