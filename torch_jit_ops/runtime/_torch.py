@@ -64,6 +64,11 @@ def layout_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
+def is_plain(result: object) -> bool:
+    """Whether `result` is one tensor of which autograd knows nothing, like those from `empty_cuda`."""
+    return type(result) is torch.Tensor and result._base is None and not result.requires_grad
+
+
 def fp32_matmul_precision() -> str:
     """`torch.backends.cuda.matmul.fp32_precision`, without its microsecond of Python."""
     return str(_C._get_fp32_precision_getter("cuda", "matmul"))

@@ -169,10 +169,11 @@ class JitOp:
 
     def plan(self, args: Args, result: Any, target: Target) -> Plan:
         """Plan a call from its tensors' metadata. `result` is what `allocate` gave for it."""
-        args, has_scalars = self._as_planned(args), bool(self.signature.scalars)
-        specs, inputs = list(args), list[TensorSpec | None]()
+        specs, has_scalars = [*self._as_planned(args)], bool(self.signature.scalars)
+        inputs: list[TensorSpec | None] = []
         for i in self.signature.tensors:
-            specs[i] = None if args[i] is None else TensorSpec.of(args[i], target, len(inputs))
+            if specs[i] is not None:
+                specs[i] = TensorSpec.of(specs[i], target, len(inputs))
             inputs.append(specs[i])
         if isinstance(result, torch.Tensor):
             out = TensorSpec.of(result, target, len(inputs))
@@ -182,7 +183,8 @@ class JitOp:
 
     def _as_planned(self, args: Args) -> Args:
         """What the output rule and the planner may see of a call."""
-        return tuple(self.signature.with_placeholders(args if self._strided else self._contiguous(args)))
+        args = args if self._strided else self._contiguous(args)
+        return self.signature.with_placeholders(args) if self.signature.scalars else args
 
     def _contiguous(self, args: Args) -> Args:
         return tuple(x.contiguous() if isinstance(x, torch.Tensor) else x for x in args)
@@ -221,11 +223,14 @@ class JitOp:
 
     def _look_up(self, brief: tuple[Any, ...], args: Args, addresses: list[Any], out: Any = None) -> Any:
         """A call that has no shortcut. Its plan gets one on its second use."""
-        matched = [*[args[i] for i in self.signature.required], *_as_tuple(out)]
+        matched = [args[i] for i in self.signature.required]
+        if out is not None:
+            matched += _as_tuple(out)
         key = dispatch.full_key(brief, matched)
         if run := self._cache.plans.get(key):
             self._cache.shorten(brief, matched, run)
-        elif run := self._bind(args, out, *brief[1:3]):
+        elif bound := self._bind(args, out, brief[1], brief[2]):
+            run, out = bound
             self._cache.keep(key, run)
         elif out is not None:
             return self._copy_into(out, args)
@@ -236,8 +241,8 @@ class JitOp:
                 return self._call(*args)
         return run(addresses, args if self.signature.mutated else out)
 
-    def _bind(self, args: Args, out: Any, device: int, stream: int) -> Callable[..., Any] | None:
-        """The bound plan, unless the call needs another device or copies."""
+    def _bind(self, args: Args, out: Any, device: int, stream: int) -> tuple[dispatch.Run, Any] | None:
+        """The bound plan and any result for it to fill, unless the call needs another device or copies."""
         if args[self.signature.required[0]].get_device() != device or self._needs_copies(args):
             return None
         result = self._allocate_real(args)
@@ -249,7 +254,7 @@ class JitOp:
         binaries.counts.plans += 1
         if self.signature.mutated:
             run = aliasing.guard(run, self._call, self.signature, plan.inputs, self._may_alias)
-        return run
+        return run, result if out is None and _torch.is_plain(result) else out
 
     def _copy_into(self, out: Any, args: Args) -> None:
         for target, result in zip(_as_tuple(out), _as_tuple(self.signature.call(self.op, args)), strict=True):

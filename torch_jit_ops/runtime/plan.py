@@ -102,7 +102,8 @@ def bind(plan: Plan, device: int, stream: int) -> Callable[..., Any]:
     Its second argument may be the outputs to fill. Only the calling thread may use it.
     """
     driver.activate(device)
-    places, patches = Places(plan), list[Any]() if plan.has_scalars else None
+    places = Places(plan)
+    patches: list[Any] | None = [] if plan.has_scalars else None
     steps = [_prepare(launch, places, device, stream, patches) for launch in plan.launches if 0 not in launch.grid]
     run = _launches(plan, places, steps, device, stream)
     return run if patches is None else _with_scalars(run, patches, len(plan.inputs))

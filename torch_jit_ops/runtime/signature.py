@@ -18,6 +18,12 @@ def _is_list(kind: Any) -> bool:
     return get_origin(kind) in (list, Sequence)
 
 
+def _caller(positional: int, names: Sequence[str]) -> Callable[..., Any]:
+    """`call(function, args, *leading)`, which passes `leading` and then `args`, the keyword-only ones by name."""
+    passed = ", ".join(f"{name}=" * (i >= positional) + f"args[{i}]" for i, name in enumerate(names))
+    return eval(f"lambda function, args, *leading: function(*leading, {passed})")
+
+
 class Signature:
     """Inside the runtime a call is one tuple of all its arguments, keyword-only ones included."""
 
@@ -28,6 +34,7 @@ class Signature:
         self.names = tuple(p.name for p in parameters)
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.positional = sum(p.kind is not p.KEYWORD_ONLY for p in parameters)
+        self.call = _caller(self.positional, self.names)
         self.optional = {p.name for p in parameters if NoneType in _kinds(p.annotation)}
         kinds = {p.name: _only_kind(p) for p in parameters}
         self.tensors = tuple(i for i, kind in enumerate(kinds.values()) if kind is torch.Tensor)
@@ -52,12 +59,8 @@ class Signature:
         """Restore what the dispatcher drops: trailing arguments that equal their defaults."""
         return (*args, *[kwargs[name] if name in kwargs else self.defaults[name] for name in self.names[len(args) :]])
 
-    def call(self, function: Callable[..., Any], args: Sequence[Any], *leading: Any) -> Any:
-        count = self.positional
-        return function(*leading, *args[:count], **dict(zip(self.names[count:], args[count:], strict=False)))
-
-    def with_placeholders(self, args: Sequence[Any]) -> Sequence[Any]:
-        return [x if x is None else self.scalars.get(i, x) for i, x in enumerate(args)] if self.scalars else args
+    def with_placeholders(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(x if x is None else self.scalars.get(i, x) for i, x in enumerate(args))
 
     def check_devices(self, args: Sequence[Any]) -> torch.device:
         """Return the device that all tensors are on."""
