@@ -1,17 +1,19 @@
 """Import, options, the plan cache, and what a call asks of the device's memory."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from cuda.bindings import driver as cuda
 
 import torch_jit_ops
-from torch_jit_ops.runtime import dispatch
+from torch_jit_ops.runtime import Target, TensorMap, TensorSpec, dispatch, driver
 from torch_jit_ops.runtime.op import OPS
 
 from .support import checked
 from .support.accuracy import COARSE, assert_within, dequantized, expected
-from .support.backends import DEVICE, forget_plans, needs_gpu
+from .support.backends import DEVICE, forget_plans, needs_gpu, needs_hopper
 from .support.checked import fp8_weight, operands, quantized
 from .support.processes import last_line_of
 from .support.strategies import normal, poison_free_memory, same_bits
@@ -66,7 +68,7 @@ def test_options_nest_reach_other_threads_and_are_restored_after_an_error():
 def test_plan_cache_is_bounded_and_drops_its_oldest():
     cache = dispatch.PlanCache()
     for key in range(dispatch.MAX_PLANS + 10):
-        cache.keep(dispatch.full_key(key, []), print)
+        cache.keep((key,), print)
         cache.shorten(key, [torch.ones(1)], print)
     assert [key for (key,) in cache.plans] == list(cache.shortcuts) == list(range(10, dispatch.MAX_PLANS + 10))
 
@@ -109,6 +111,31 @@ def test_layout_is_planned_once_until_its_plan_is_dropped(monkeypatch):
 def test_plan_hit_follows_the_new_tensors(backend):
     for a, b in [operands(70, 72, 136, BF16, DEVICE) for _ in range(3)]:
         checked.gemm(a, b)
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("shape", "box"), [((2**17,), (64,)), ((300, 1024), (44, 64)), ((3, 2**20, 2**12), (1, 8, 64))]
+)
+def test_tensor_map_is_what_the_bindings_encode(shape, box):
+    driver.activate(0)
+    spec = TensorSpec.of(torch.empty(shape, dtype=BF16, device="meta"), Target.named("sm_90"), 0)
+    room = torch.zeros(driver.MAP_BYTES, dtype=torch.uint8)  # PyTorch aligns it to 64 bytes.
+    driver.encode_map(room.data_ptr(), TensorMap(spec, box, 128), ([], 0))
+    wanted = cuda.cuTensorMapEncodeTiled(
+        cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        len(shape),
+        512,
+        [cuda.cuuint64_t(size) for size in shape[::-1]],
+        [cuda.cuuint64_t(2 * stride) for stride in spec.strides[-2::-1] or (0,)],
+        [cuda.cuuint32_t(size) for size in box[::-1]],
+        [cuda.cuuint32_t(1)] * len(shape),
+        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    assert bytes(room.tolist()) == ctypes.string_at(driver.check(wanted).getPtr(), driver.MAP_BYTES)
 
 
 @needs_gpu

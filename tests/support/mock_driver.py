@@ -92,7 +92,7 @@ def mock_driver(target="sm_90"):
     fake, check_call = MockDriver(), standalone.check_call
     patches = [
         mock.patch.multiple(cuda, **{name: _typed(getattr(cuda, name), call) for name, call in fake.calls().items()}),
-        mock.patch.multiple(driver, activate=lambda device: None, encode_map=lambda *_: b"\7" * 128),
+        mock.patch.multiple(driver, activate=lambda device: None, encode_map=lambda at, *_: ctypes.memset(at, 7, 128)),
         mock.patch.multiple(
             standalone,
             device_target=lambda device: Target.named(target),

@@ -9,7 +9,7 @@ For `scale(x: Tensor, factor: float, up: bool)` the CUDA kernel reads, less the 
         for matches, run in local.shortcuts.get(brief, ()):
             if matches(x):
                 return run([x_at, factor])
-        return look_up(brief, (x, factor, up), [x_at, factor])
+        return look_up((brief, x.shape, x.stride(), x.dtype, x.get_device()), (x, factor, up), [x_at, factor])
 
 `matches` compares shapes, strides, dtypes and devices in C++, in half the time that a key of them would take.
 """
@@ -55,10 +55,6 @@ class PlanCache(threading.local):
         self.shortcuts.clear()
 
 
-def full_key(brief: Hashable, tensors: Sequence[torch.Tensor]) -> Hashable:
-    return brief, *[(x.shape, x.stride(), x.dtype, x.get_device()) for x in tensors]
-
-
 _TEMPLATE = """
 def call({parameters}):
     {launch}
@@ -90,7 +86,7 @@ _LAUNCH = """_jit_device = _jit_current_device()
     for _jit_matches, _jit_run in _jit_local.shortcuts.get(_jit_brief, ()):
         if _jit_matches({matched}):
             return _jit_run({addresses}{extra})
-    return _jit_look_up(_jit_brief, {arguments}, {addresses}{out})"""
+    return _jit_look_up((_jit_brief, {layouts}), {arguments}, {addresses}{out})"""
 
 
 def generate(
@@ -98,7 +94,7 @@ def generate(
 ) -> list[Callable[..., Any]]:
     """Return the op's kernels for the CUDA key and for the Autograd key, and `JitOp.into`.
 
-    `slow_paths` are `look_up(brief, args, addresses, out)`, `copy_into(out, args)`, `record(keys, args)` and
+    `slow_paths` are `look_up(key, args, addresses, out)`, `copy_into(out, args)`, `record(keys, args)` and
     `redispatch(keys, args)`.
     """
     tensors = [signature.names[i] for i in signature.tensors]
@@ -108,8 +104,8 @@ def generate(
 
     required = [signature.names[i] for i in signature.required]
     key = [f"{name}.numel(), _jit_at_{name} & {ALIGNMENT - 1}" for name in required]
-    layout = "{0}.shape, {0}.stride(), {0}.dtype, {0}.get_device(), _jit_at_{0} & " + str(ALIGNMENT - 1)
-    key += [of(name, layout.format(name), "None") for name in tensors if name not in required]
+    layout = "{0}.shape, {0}.stride(), {0}.dtype, {0}.get_device()".format
+    key += [of(x, f"{layout(x)}, _jit_at_{x} & {ALIGNMENT - 1}", "None") for x in tensors if x not in required]
     scalars = [scalar.name for scalar in signature.scalars.values()]
     for name in signature.names:
         if name in signature.lists:
@@ -127,6 +123,7 @@ def generate(
             read_addresses="; ".join(f"_jit_at_{name} = " + of(name, f"{name}.data_ptr()", "0") for name in tensors),
             brief=", ".join(key + [f"{name}.data_ptr() & {ALIGNMENT - 1}" for name in outs]),
             matched=", ".join(required + outs),
+            layouts=", ".join(map(layout, required + outs)),
             addresses=f"[{', '.join([f'_jit_at_{name}' for name in tensors] + scalars)}]",
             arguments=arguments,
             extra=f", {arguments}" if signature.mutated else out,

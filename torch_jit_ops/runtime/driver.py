@@ -4,18 +4,20 @@ import ctypes
 import functools
 import math
 import operator
+import struct
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from cuda.bindings import driver as cuda
 
 from . import binaries, parameters
 from .arguments import TensorMap, Type
 from .cuda_source import SWIZZLES
 from .launch import Attributes, Variant
-from .spec import SMALL_TENSOR
+from .spec import SMALL_TENSOR, Memory, TensorSpec
 from .store import Binary
 from .target import Target, device_target
 
@@ -23,8 +25,9 @@ MAP_BYTES, MAP_ALIGNMENT = parameters.MAP_BYTES, parameters.MAP_ALIGNMENT
 _PORTABLE_CLUSTER = 8
 _DYNAMIC_LIMIT = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _LARGE_CLUSTERS = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+_WORD, _HEADER = array("Q", [0]), struct.Struct("6Q")
+_BLOCK_FOLLOWS, _SIZE_FOLLOWS = cuda.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, cuda.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT
 _SOME_ADDRESS = ctypes.c_void_p(512)
-_RoomForMap = ctypes.c_char * (2 * MAP_BYTES)
 _MapWords = ctypes.c_uint64 * (MAP_BYTES // 8)
 
 
@@ -60,9 +63,19 @@ class Function:
     lead: int  # Bytes from an aligned address to a block whose tensor maps are aligned.
 
 
-@functools.cache
+_latest: dict[Hashable, tuple[Variant, Function]] = {}  # By constants and device.
+
+
 def load(variant: Variant, device: int) -> Function:
     """Load a kernel on `device`, whose context must be current. It is never unloaded: a CUDA graph may refer to it."""
+    latest = _latest.get((variant.constants, device))
+    if latest is None or latest[0] != variant:  # Comparing the arguments' types is faster than hashing them.
+        latest = _latest[variant.constants, device] = variant, _load(variant, device)
+    return latest[1]
+
+
+@functools.cache
+def _load(variant: Variant, device: int) -> Function:
     target = device_target(device)
     return load_binary(binaries.binary(variant, target), variant.arguments, target)
 
@@ -86,9 +99,14 @@ def _parameters(function: Any) -> list[tuple[int, int]]:
     return found
 
 
-def parameter_header(at: int, block: int, size: int) -> tuple[int, ...]:
-    """The words of a launch's `extra` argument at address `at`, for a block of `size` bytes at `block`."""
-    return cuda.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, block, cuda.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, at + 40, 0, size
+def blank_parameters(function: Function) -> tuple["array[int]", int, int]:
+    """Memory for a launch, its address, which is the `extra` argument, and the offset of the parameters in it."""
+    size = function.numbers.size
+    words = _WORD * ((_HEADER.size + MAP_ALIGNMENT + size) // 8 + 1)
+    at = words.buffer_info()[0]
+    start = _HEADER.size + (function.lead - at - _HEADER.size) % MAP_ALIGNMENT
+    _HEADER.pack_into(words, 0, _BLOCK_FOLLOWS, at + start, _SIZE_FOLLOWS, at + 40, 0, size)
+    return words, at, start
 
 
 def dynamic_shared_memory(binary: Binary, attributes: Attributes) -> int:
@@ -182,8 +200,17 @@ _ZERO_FILL = int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
 
 @functools.cache
 def _encoder() -> Callable[..., int]:
-    """`cuTensorMapEncodeTiled` itself, as the bindings want an object for each size. It takes arrays as bytes."""
+    """`cuTensorMapEncodeTiled` itself, as the bindings want an object for each size.
+
+    It has no `argtypes`, so an `int` passes as C's, and a pointer has to be `bytes` or a `c_void_p`.
+    """
     return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
+
+
+@functools.lru_cache(maxsize=256)
+def _steps(strides: tuple[int, ...], size: int) -> bytes:
+    """The strides as the driver takes them: in bytes, from the second innermost on."""
+    return array("Q", [stride * size for stride in strides[-2::-1] or (0,)]).tobytes()
 
 
 @functools.cache
@@ -191,40 +218,34 @@ def _version() -> int:
     return int(check(cuda.cuDriverGetVersion()))
 
 
-@functools.lru_cache(maxsize=256)  # A weight comes again with each new batch size.
-def encode_map(
-    shape: tuple[int, ...], strides: tuple[int, ...], size: int, box: tuple[int, ...], swizzle: int, tf32: bool = False
-) -> bytes:
-    """A tensor map for elements of `size` bytes. Its address is set before each launch."""
-    room = _RoomForMap()
-    start = -ctypes.addressof(room) % MAP_BYTES
+def encode_map(at: int, value: TensorMap, compiled: tuple[list[int], int]) -> None:
+    """Write a tensor map at the aligned address `at`. The address in it is set before each launch.
+
+    `compiled` is the box and the swizzle mode that the compiler chose.
+    """
+    tensor, block, swizzle, tf32 = value
+    box, mode = compiled if swizzle is None else (block, SWIZZLES.index(swizzle))
+    shape, strides, size = tensor.shape, tensor.strides, tensor.dtype.itemsize
     if status := _encoder()(
-        ctypes.byref(room, start),
+        ctypes.c_void_p(at),
         _TF32 if tf32 else _MAP_TYPES[size],
         len(shape),
         _SOME_ADDRESS,
-        array("Q", shape[::-1]).tobytes(),
-        array("Q", [stride * size for stride in strides[-2::-1] or (0,)]).tobytes(),
-        array("I", box[::-1]).tobytes(),
+        struct.pack("Q" * len(shape), *shape[::-1]),
+        _steps(strides, size),
+        struct.pack("I" * len(shape), *box[::-1]),
         _EVERY_ELEMENT,
         _NOT_INTERLEAVED,
-        swizzle,
+        mode,
         _PROMOTION,
         _ZERO_FILL,
     ):
         check((cuda.CUresult(status),))
-    encoded = room.raw[start : start + MAP_BYTES]
+    if (shape[0] - 1) * strides[0] * size >= SMALL_TENSOR:  # The first dimension mostly settles it.
+        return
     if (sum(map(operator.mul, shape, strides)) - sum(strides)) * size + 1 < SMALL_TENSOR and _version() <= 13010:
         # These drivers set a bit that is wrong for small tensors; Triton clears it too.
-        return encoded[:10] + bytes([encoded[10] & ~32]) + encoded[11:]
-    return encoded
-
-
-def encode(value: TensorMap, compiled: tuple[list[int], int]) -> bytes:
-    """`compiled` is the box and the swizzle mode that the compiler chose."""
-    tensor, box, swizzle, tf32 = value
-    box, mode = (tuple(compiled[0]), compiled[1]) if swizzle is None else (box, SWIZZLES.index(swizzle))
-    return encode_map(tensor.shape, tensor.strides, tensor.dtype.itemsize, box, mode, tf32)
+        ctypes.c_uint8.from_address(at + 10).value &= ~32
 
 
 @functools.cache
@@ -233,10 +254,11 @@ def maps_start_with_their_address() -> bool:
 
     CUDA calls the map opaque, so the driver at hand is asked.
     """
-    words = _MapWords.from_buffer_copy(encode_map((64, 64), (64, 1), 2, (64, 64), 3))
     aligned = ctypes.create_string_buffer(MAP_BYTES + MAP_ALIGNMENT)
     at = ctypes.addressof(aligned) + -ctypes.addressof(aligned) % MAP_ALIGNMENT
-    ctypes.memmove(at, words, MAP_BYTES)
+    square = TensorSpec(Memory(Target.named("sm_90")), (64, 64), (64, 1), torch.float16)
+    encode_map(at, TensorMap(square, square.shape), ([64, 64], 3))
+    words = _MapWords.from_buffer_copy(ctypes.string_at(at, MAP_BYTES))
     words[0] = 0x7F12_3456_7890
     check(cuda.cuTensorMapReplaceAddress(cuda.CUtensorMap(_ptr=at), words[0]))
     return ctypes.string_at(at, MAP_BYTES) == bytes(words)

@@ -221,14 +221,11 @@ class JitOp:
                 cast[i] = args[i].to(dtype)
         return tuple(cast)
 
-    def _look_up(self, brief: tuple[Any, ...], args: Args, addresses: list[Any], out: Any = None) -> Any:
+    def _look_up(self, key: tuple[Any, ...], args: Args, addresses: list[Any], out: Any = None) -> Any:
         """A call that has no shortcut. Its plan gets one on its second use."""
-        matched = [args[i] for i in self.signature.required]
-        if out is not None:
-            matched += _as_tuple(out)
-        key = dispatch.full_key(brief, matched)
+        brief = key[0]
         if run := self._cache.plans.get(key):
-            self._cache.shorten(brief, matched, run)
+            self._cache.shorten(brief, [*[args[i] for i in self.signature.required], *_as_tuple(out)], run)
         elif bound := self._bind(args, out, brief[1], brief[2]):
             run, out = bound
             self._cache.keep(key, run)

@@ -1,7 +1,6 @@
 """A plan: the launches of one call, made from metadata alone, and its binding to a thread and a stream."""
 
 import struct
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,6 @@ from .scalars import RunTimeScalar
 from .spec import Memory, TensorSpec
 
 SCRATCH_ALIGNMENT = 512
-_WORD, _HEADER, _MAP = array("Q", [0]), struct.Struct("6Q"), struct.Struct(f"{driver.MAP_BYTES}s")
 
 
 @dataclass(slots=True)
@@ -61,39 +59,31 @@ def _prepare(launch: Launch, places: Places, device: int, stream: int, patches: 
     The places of its run-time scalars are added to `patches`.
     """
     function = driver.load(launch.variant, device)
-    size = function.numbers.size
-    words = _WORD * ((_HEADER.size + driver.MAP_ALIGNMENT + size) // 8 + 1)
-    header = words.buffer_info()[0]
-    start = _HEADER.size + (function.lead - header - _HEADER.size) % driver.MAP_ALIGNMENT
-    _HEADER.pack_into(words, 0, *driver.parameter_header(header, header + start, size))
+    words, header, start = driver.blank_parameters(function)
     numbers = launch.args.numbers
     if patches is not None:
-        for number, slot in zip(numbers, function.number_slots, strict=True):
-            if isinstance(number, RunTimeScalar) and slot:
-                patches.append((struct.Struct(f"={slot[1]}").pack_into, words, start + slot[0], number, slot))
+        for number, place in zip(numbers, function.number_slots, strict=True):
+            if isinstance(number, RunTimeScalar) and place:
+                patches.append((struct.Struct(f"={place[1]}").pack_into, words, start + place[0], number, place))
         numbers = [0 if isinstance(number, RunTimeScalar) else number for number in numbers]
     function.numbers.pack_into(words, start, *numbers)
 
     pointers, maps, boxes = [], [], iter(function.binary.tensor_maps)
     for value, offset in zip(launch.args.addressed, function.address_offsets, strict=True):
-        if not isinstance(value, TensorMap):
-            pointers.append(((start + offset) // 8, *places.of(value)))
-            continue
-        tensor, compiled = value.tensor, next(boxes)
-        if value.block:
-            _MAP.pack_into(words, start + offset, driver.encode(value, compiled))
-            if driver.maps_start_with_their_address():
-                pointers.append(((start + offset) // 8, *places.of(tensor)))
-            else:
-                maps.append((CUtensorMap(_ptr=header + start + offset), *places.of(tensor)))
-    return (
-        words,
-        pointers,
-        maps,
-        driver.launch_config(function, launch.grid, stream, launch.attributes),
-        function.handle,
-        header,
-    )
+        at = start + offset
+        if isinstance(value, TensorMap):
+            compiled = next(boxes)
+            if not value.block:
+                continue
+            driver.encode_map(header + at, value, compiled)
+            value = value.tensor
+            if not driver.maps_start_with_their_address():
+                maps.append((CUtensorMap(_ptr=header + at), *places.of(value)))
+                continue
+        slot, skip = places.of(value)
+        pointers.append((at // 8, slot, skip))
+    config = driver.launch_config(function, launch.grid, stream, launch.attributes)
+    return words, pointers, maps, config, function.handle, header
 
 
 def bind(plan: Plan, device: int, stream: int) -> Callable[..., Any]:
@@ -105,7 +95,10 @@ def bind(plan: Plan, device: int, stream: int) -> Callable[..., Any]:
     places = Places(plan)
     patches: list[Any] | None = [] if plan.has_scalars else None
     steps = [_prepare(launch, places, device, stream, patches) for launch in plan.launches if 0 not in launch.grid]
-    run = _launches(plan, places, steps, device, stream)
+    if len(steps) == len(plan.outputs) == 1 and not (places.scratch_bytes or places.has_counters or steps[0][2]):
+        run = _one_launch(plan.outputs[0], steps[0])
+    else:
+        run = _launches(plan, places, steps, device, stream)
     return run if patches is None else _with_scalars(run, patches, len(plan.inputs))
 
 
@@ -124,8 +117,6 @@ def _with_scalars(run: Callable[..., Any], patches: list[Any], count: int) -> Ca
 
 def _launches(plan: Plan, places: Places, steps: list[Any], device: int, stream: int) -> Callable[..., Any]:
     layouts = [(spec.shape, spec.strides, spec.dtype) for spec in plan.outputs]
-    if len(steps) == len(layouts) == 1 and not (places.scratch_bytes or places.has_counters or steps[0][2]):
-        return _one_launch(*layouts[0], *steps[0])
     scratch_layout = ((places.scratch_bytes,), (1,), torch.uint8) if places.scratch_bytes else None
     find_counters = counters.finder(device, stream) if places.has_counters else None
 
@@ -148,8 +139,9 @@ def _launches(plan: Plan, places: Places, steps: list[Any], device: int, stream:
     return run
 
 
-def _one_launch(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, *step: Any) -> Callable[..., Any]:
+def _one_launch(result: TensorSpec, step: tuple[Any, ...]) -> Callable[..., Any]:
     """`bind`'s function for the most common plan, where every tenth of a microsecond shows."""
+    shape, strides, dtype = result.shape, result.strides, result.dtype
     words, pointers, _, config, function, header = step
 
     def run(addresses: list[int], output: Any = None) -> Any:

@@ -1,6 +1,5 @@
 """The arguments of a kernel that is called alone: from real tensors to a parameter block."""
 
-import ctypes
 import struct
 from typing import Any
 
@@ -14,8 +13,6 @@ from .launch import Variant
 from .parameters import check_numbers, leaves
 from .spec import TensorSpec
 from .target import Target
-
-_HEADER = struct.Struct("6Q")
 
 
 def describe(value: Any, target: Target, tensors: list[torch.Tensor]) -> Any:
@@ -82,11 +79,7 @@ def _text(described: Type) -> str:
 
 def parameter_block(function: driver.Function, packed: Packed, tensors: list[torch.Tensor]) -> tuple[Any, int]:
     """Return the memory, which must outlive the launch call, and the address of the `extra` argument in it."""
-    size = function.numbers.size
-    memory = (ctypes.c_uint64 * ((_HEADER.size + driver.MAP_ALIGNMENT + size) // 8 + 1))()
-    header = ctypes.addressof(memory)
-    start = _HEADER.size + (function.lead - header - _HEADER.size) % driver.MAP_ALIGNMENT
-    _HEADER.pack_into(memory, 0, *driver.parameter_header(header, header + start, size))
+    memory, header, start = driver.blank_parameters(function)
     check_numbers(function.binary.name, function.number_slots, packed.numbers)
     function.numbers.pack_into(memory, start, *packed.numbers)
     boxes = iter(function.binary.tensor_maps)
@@ -95,6 +88,6 @@ def parameter_block(function: driver.Function, packed: Packed, tensors: list[tor
             struct.pack_into("Q", memory, start + offset, tensor.data_ptr())
             continue
         at = header + start + offset
-        ctypes.memmove(at, driver.encode(value, next(boxes)), driver.MAP_BYTES)
+        driver.encode_map(at, value, next(boxes))
         driver.check(cuda.cuTensorMapReplaceAddress(cuda.CUtensorMap(_ptr=at), tensor.data_ptr()))
     return memory, header
