@@ -45,11 +45,12 @@ def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -
 
 def check_operand(name: str, tensor: Tensor, allowed: Sequence[torch.dtype], least_dims: int = 1) -> None:
     check_dtype(name, tensor.dtype, allowed)
-    if tensor.dim() < least_dims:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected at least {least_dims} dimension(s)")
-    for size in tensor.shape:
+    shape = tensor.shape
+    if len(shape) < least_dims:
+        raise ValueError(f"{name} has shape {list(shape)}; expected at least {least_dims} dimension(s)")
+    for size in shape:
         if type(size) is int and size > MAX_EXTENT:  # A symbolic size is checked when the call is planned.
-            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected every dimension below 2^31")
+            raise ValueError(f"{name} has shape {list(shape)}; expected every dimension below 2^31")
 
 
 def check_shape(name: str, tensor: Tensor, expected: Sequence[int]) -> None:
@@ -72,13 +73,13 @@ def check_broadcasts(name: str, shape: Sequence[int], target: Sequence[int]) -> 
 
 def matmul_shape(a: Tensor, b: Tensor) -> tuple[tuple[int, ...], int]:
     """The shape of `a @ b` without its column dimension, and the number of columns: 1 for a vector `b`."""
-    depth, cols = (b.shape[0], 1) if b.dim() == 1 else b.shape[-2:]
-    require(
-        a.shape[-1] == depth,
-        lambda: f"b has shape {list(b.shape)}; expected K = {a.shape[-1]}, as a is {list(a.shape)}",
-    )
-    if b.dim() <= 2:
-        return tuple(a.shape[:-1]), cols
+    (*rows, k), (*batch, cols) = a.shape, b.shape
+    depth, cols = (batch.pop(), cols) if batch else (cols, 1)
+    require(k == depth, lambda: f"b has shape {list(b.shape)}; expected K = {a.shape[-1]}, as a is {list(a.shape)}")
+    return _broadcast_rows(a, b) if batch else tuple(rows), cols
+
+
+def _broadcast_rows(a: Tensor, b: Tensor) -> tuple[int, ...]:
     rank = max(a.dim(), b.dim()) - 2
     left, right = [(1,) * (rank - len(x.shape[:-2])) + tuple(x.shape[:-2]) for x in (a, b)]
     for x, y in zip(left, right, strict=True):
@@ -86,7 +87,7 @@ def matmul_shape(a: Tensor, b: Tensor) -> tuple[tuple[int, ...], int]:
             surely(x == 1) or surely(y == 1) or x == y,
             lambda: f"b has shape {list(b.shape)}; expected batch dimensions that broadcast with a's {list(a.shape)}",
         )
-    return (*[y if surely(x == 1) else x for x, y in zip(left, right, strict=True)], *a.shape[-2:-1]), cols
+    return (*[y if surely(x == 1) else x for x, y in zip(left, right, strict=True)], *a.shape[-2:-1])
 
 
 def check_out(out: Tensor, shape: Sequence[int], allowed: Sequence[torch.dtype], name: str = "out") -> None:

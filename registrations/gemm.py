@@ -80,7 +80,7 @@ def _plan(
     activation: str | None,
     **_: Any,
 ) -> list[Launch]:
-    return plan_matmul(out, Factor(a), [Factor(b).mT], bias, residual, activation)
+    return plan_matmul(out, Factor(a), [Factor(b.mT if len(b.shape) > 1 else b)], bias, residual, activation)
 
 
 _define = functools.partial(define, reference=_reference, depends_on=matmul_precision)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from .activations import GATED, activate, check_activation, pointwise_of
 from .checks import FLOATS, check_broadcasts, check_dtype, check_shape, matmul_shape, require
 
 
-class Result(NamedTuple):
+@dataclass(slots=True)
+class Result:
     """The shapes of a product's result and of its pre-activation, and the dtypes that the result may have."""
 
     shape: tuple[int, ...]
@@ -26,7 +28,7 @@ class Result(NamedTuple):
     dtypes: Sequence[torch.dtype]
 
     def allocate(self, like: Tensor) -> Tensor:
-        return like.new_empty(size=self.shape, dtype=self.dtype)  # By position, `size` takes a microsecond longer.
+        return like.new_empty(size=self.shape, dtype=self.dtype)  # `size` is parsed faster as a keyword.
 
     def allocate_with_saved(self, like: Tensor) -> tuple[Tensor, Tensor]:
         return self.allocate(like), like.new_empty(self.saved_shape, dtype=self.dtype)

@@ -15,6 +15,7 @@ from .problem import Branch, Factor, Problem
 from .tiles import Choice, Tile
 
 _BARE: Any = Packed(Operand(None, None, None, None, Constant(False)))
+_FLAGS = Constant(False), Constant(True)
 _NOT_SAVED = Output(None, None, None, None)
 _RESULTS = {getattr(torch, name): Constant(getattr(tl, name)) for name in ("bfloat16", "float16", "float32", "float64")}
 
@@ -30,6 +31,13 @@ class Block(NamedTuple):
 @functools.cache
 def _constants(*values: int) -> tuple[Constant, ...]:
     return tuple(map(Constant, values))
+
+
+@functools.lru_cache(maxsize=256)  # These come again with each new number of rows.
+def _sizes(
+    n: int, k: int, k_factor: int, batch: tuple[int, ...], band: int, across: bool | None
+) -> tuple[Int, Int, Any, Int, Any]:
+    return Int(n, 8), Int(k, k_factor), tuple(map(Int, batch)), Int(band), None if across is None else Int(int(across))
 
 
 def step_depth(problem: Problem, tile: Tile) -> int:
@@ -66,19 +74,10 @@ def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule
     # An extent's divisors only matter along memory, which keeps the number of tokens out of the binary.
     vector = ALIGNMENT // b.dtype.itemsize if pointers or problem.sources else 1
     a_turned = pointers and layouts.is_transposed(a)
-    sizes = Int(m, vector if a_turned else 1), Int(n, 8), Int(k, 1 if a_turned and layouts.is_transposed(b) else vector)
+    k_factor = 1 if a_turned and layouts.is_transposed(b) else vector
+    sizes = _sizes(n, k, k_factor, batch, choice.band, None if pointers else choice.across)
     shape = _constants(tile.rows, cols, step_depth(problem, tile))
-    return Schedule(
-        *sizes,
-        tuple(map(Int, batch)),
-        Int(choice.band),
-        None if pointers else Int(int(choice.across)),
-        split,
-        row_tiles,
-        k_bounds,
-        anywhere,
-        *shape,
-    ), count
+    return Schedule(Int(m, vector if a_turned else 1), *sizes, split, row_tiles, k_bounds, anywhere, *shape), count
 
 
 def operand(factor: Factor, pointers: bool, quantize: bool = False, sources: TensorSpec | None = None) -> Operand:
@@ -97,7 +96,7 @@ def _output(
     if block is None:
         return Output(layouts.matrix(spec), None, *rest)
     seen, ones, steps = layouts.mapped(spec, block.windowed)
-    return Output(None, Tiled(TensorMap(seen, (*ones, block.rows, block.cols)), steps, Constant(block.windowed)), *rest)
+    return Output(None, Tiled(TensorMap(seen, (*ones, block.rows, block.cols)), steps, _FLAGS[block.windowed]), *rest)
 
 
 def part(branch: Branch, b: Operand, width: int, block: Block | None = None) -> Part:
@@ -109,4 +108,4 @@ def product(problem: Problem, a: Operand, parts: tuple[Part, ...] | Packed, bloc
     residual = problem.residual and layouts.matrix(problem.residual)
     gate, saves = Constant(problem.gate) if len(problem.branches) == 2 else None, problem.branches[0].saved is not None
     out = _output(problem.out, block, problem.out_scale, problem.rounds_to)
-    return Product(a, parts, residual, out, Constant(problem.activation), gate, Constant(saves))
+    return Product(a, parts, residual, out, Constant(problem.activation), gate, _FLAGS[saves])

@@ -42,10 +42,8 @@ def any_strides(spec: TensorSpec) -> Matrix:
     return Matrix(spec, tuple(batch), row, col)
 
 
-class _TmaView(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    batch_steps: tuple[Int, ...]  # The batch strides, in units of the view's first dimension.
+# A shape, its strides, and the real batch strides in units of its first dimension.
+_TmaView = tuple[tuple[int, ...], tuple[int, ...], tuple[Int, ...]]
 
 
 @functools.lru_cache(maxsize=256)  # A plan asks about each tensor several times, and about a weight again and again.
@@ -61,12 +59,12 @@ def _tma_view(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> _T
         return None
     unit = math.gcd(*strides[:-2])
     if not unit:
-        return _TmaView((rows, cols), (row, 1), ())
+        return (rows, cols), (row, 1), ()
     steps = [stride // unit for stride in strides[:-2]]
     entries = 1 + sum((extent - 1) * step for extent, step in zip(shape[:-2], steps, strict=True))
     if unit % vector or unit >= limit or entries > MAX_EXTENT:
         return None
-    return _TmaView((entries, rows, cols), (unit, row, 1), tuple(map(Int, steps)))
+    return (entries, rows, cols), (unit, row, 1), tuple(map(Int, steps))
 
 
 def tma_reads(spec: TensorSpec) -> bool:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -82,7 +83,8 @@ def branches_of(
     return tuple(Branch(b, *[x and x.narrow(-1, i * half, half) for x in (bias, saved)]) for i, b in enumerate(weights))
 
 
-class Problem(NamedTuple):
+@dataclass(slots=True)  # Never changed. Slots are faster to read than a tuple's names, and to fill if not frozen.
+class Problem:
     """out = activation(a @ b.T + bias) + residual. With two branches, the second multiplies the activation."""
 
     out: TensorSpec
@@ -96,18 +98,18 @@ class Problem(NamedTuple):
     out_scale: TensorSpec | None = None  # For an FP8 `out`,
     rounds_to: torch.dtype | None = None  # whose values pass through this dtype first.
 
-    @property
-    def extents(self) -> tuple[int, int, int]:
-        return self.out.shape[-2], self.out.shape[-1], self.a.values.shape[-1]
+    extents: tuple[int, int, int] = field(init=False)
+    has_row_groups: bool = field(init=False)
+    quantizes: bool = field(init=False)  # `a` is 16-bit beside FP8 weights, and has to be quantised in 1x128 blocks.
 
-    @property
-    def has_row_groups(self) -> bool:
-        return self.groups is not None and not self.groups.along_k
+    def __post_init__(self) -> None:
+        a, shape = self.a.values, self.out.shape
+        self.extents = shape[-2], shape[-1], a.shape[-1]
+        self.has_row_groups = self.groups is not None and not self.groups.along_k
+        self.quantizes = a.dtype.itemsize > self.branches[0].b.values.dtype.itemsize
 
-    @property
-    def quantizes(self) -> bool:
-        """Whether `a` is 16-bit beside FP8 weights, and has to be quantised in 1x128 blocks."""
-        return self.a.values.dtype.itemsize > self.branches[0].b.values.dtype.itemsize
+    def _replace(self, **changes: Any) -> "Problem":
+        return replace(self, **changes)
 
     def map(self, by_row: Callable[[TensorSpec], TensorSpec], by_col: Callable[[TensorSpec], TensorSpec]) -> "Problem":
         """Change every tensor: `by_row` those that have the result's rows, `by_col` the rest."""

@@ -62,8 +62,8 @@ class TensorSpec:
 
     @property
     def mT(self) -> "TensorSpec":  # noqa: N802
-        shape, strides = self.shape, self.strides
-        return self.as_strided((*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]))
+        (*batch, rows, cols), (*steps, row, col) = self.shape, self.strides
+        return TensorSpec(self.memory, (*batch, cols, rows), (*steps, col, row), self.dtype, self.offset)
 
     def numel(self) -> int:
         return math.prod(self.shape)
