@@ -83,6 +83,9 @@ def refuse_gradients(**constants: Tensor | None) -> None:
 def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Return `data * scale` in `dtype`, the inverse of `quantize`. The scale's shape gives its blocks."""
     check_dtype("data", data.dtype, FP8)
+    check_dtype("dtype", dtype, (*FLOATS, torch.float64))
+    if not isinstance(scale, Tensor):
+        raise TypeError(f"scale is a {type(scale).__name__}; expected a tensor")
     check_scale("scale", scale, data, None)
     wide = torch.promote_types(dtype, torch.float32)
     scale = scale.float().to(wide)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_jit_ops
-from torch_jit_ops.planning.tiles import Choice
+from torch_jit_ops.planning.tiles import HOPPER_16, Choice
 
 from .support import checked
 from .support.backends import BACKENDS, Backend, forced, needs_hopper
@@ -66,10 +66,48 @@ def test_several_tiles_to_a_block(backend, case):
 
 @each_tile(lambda case: case.hopper and not case.quantizes)
 def test_paired_blocks(backend, case):
-    """Of three rows of tiles, some neighbours share b and some nothing; in bands of one they share a."""
-    for band, sms in itertools.product((16, 1), (None, 2, 5)):
+    """Of three rows and columns of tiles, some neighbours share b, some a, and some nothing."""
+    for (band, across), sms in itertools.product([(16, False), (16, True), (2, True)], (None, 2, 5)):
         with torch_jit_ops.options(max_sms=sms):
-            check(backend, case, paired=True, band=band)
+            check(backend, case, paired=True, band=band, across=across)
+
+
+@each_tile(lambda case: case.hopper and not case.tile.swap)
+def test_residual_through_the_ring(backend, case):
+    for paired, sms in ((False, None), (False, 2), (True, 2), (True, 5)):
+        with torch_jit_ops.options(max_sms=sms):
+            check(backend, case, epilogue=Epilogue(None, torch.bfloat16), paired=paired)
+
+
+def hopper_choice(rows, cols, **order):
+    return Choice(next(tile for tile in HOPPER_16 if (tile.rows, tile.cols) == (rows, cols)), **order)
+
+
+@needs_hopper
+@pytest.mark.parametrize("tile", [(64, 64), (128, 128), (128, 160)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_residual_of_each_dtype_and_batch_form_through_the_ring(tile, dtype):
+    a, b = normal((3, 150, 320), torch.float16, "cuda"), normal((3, 320, 200), torch.float16, "cuda", 0.05)
+    with forced(hopper_choice(*tile)), torch_jit_ops.options(max_sms=3):
+        for shape in ((3, 150, 200), (150, 200)):
+            checked.gemm(a, b, residual=laid_out(normal(shape, dtype, "cuda"), "padded"))
+
+
+@needs_hopper
+@pytest.mark.parametrize("tile", [(128, 256), (128, 176), (160, 256)], ids=str)
+def test_held_results_are_stored_however_few_the_steps(tile):
+    with forced(hopper_choice(*tile)), torch_jit_ops.options(max_sms=2):
+        for steps in range(1, 10):
+            checked.gemm(*checked.operands(400, 600, 64 * steps - 8, torch.bfloat16, "cuda"))
+
+
+@needs_hopper
+@pytest.mark.parametrize("tile", [(8, 64), (16, 128), (32, 64), (96, 128), (128, 160)], ids=str)
+def test_transposed_operands_may_end_anywhere_in_a_box(tile):
+    layouts = "padded_transposed", "padded"
+    for paired, extent in itertools.product((False, True), (2, 7, 8, 9, 31, 33, 56, 64, 65, 100, 129, 200)):
+        with forced(hopper_choice(*tile, paired=paired, across=True)):
+            checked.gemm(*checked.operands(extent, 8 * -(-extent // 8) + 64, 300, torch.bfloat16, "cuda", layouts))
 
 
 @each_tile(lambda case: case.allows(plain=False))

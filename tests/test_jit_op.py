@@ -227,12 +227,23 @@ def test_definitions_that_cannot_work_are_refused():
         "static is": {"static": ["numbr"]},
         "takes 'y'": {"backward": lambda grad, y: grad},
         "cannot have a backward": {"output": _nothing, "mutates": ["x"], "backward": lambda grad: grad},
+        "may_alias is": {"output": _nothing, "mutates": ["x"], "may_alias": {"y": "x"}},
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             define("refused", **options)
     assert not hasattr(torch.ops.user, "refused")
     with pytest.raises(ValueError, match="expected namespace::op"):
         jit_op("plain", output=like)(lambda out, x: [])
+    with pytest.raises(ValueError, match="user::affine is defined already"):
+        define("affine")
+    with pytest.raises(ValueError, match="names has 'y'; expected tensor arguments"):
+        affine.register_autocast("y")
+
+
+def test_a_reference_that_returns_its_result_is_refused():
+    op = jit_op("user::returns", output=like, reference=lambda out, x, _: 2 * x)(lambda *_: [])
+    with pytest.raises(ValueError, match="returns a new tensor; expected it to fill"):
+        op(torch.ones(3))
 
 
 def test_an_optional_list_is_part_of_the_plan():

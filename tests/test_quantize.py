@@ -106,3 +106,11 @@ def test_dequantize_multiplies_each_block_by_its_scale(block, dtype):
     data, scale = fp8_operand((2, 130, 272), block, "cpu")
     real = dequantized(data, scale)
     assert torch.equal(dequantize(data, scale, dtype), real if dtype == torch.float64 else real.float().to(dtype))
+
+
+def test_dequantize_refuses_to_truncate():
+    data, scale = quantize(torch.ones(2, 2), (-1, -1))
+    with pytest.raises(TypeError, match=r"dtype .*int8"):
+        dequantize(data, scale, torch.int8)
+    with pytest.raises(TypeError, match="scale is a float; expected a tensor"):
+        dequantize(data, 0.5)

@@ -22,7 +22,8 @@ def _precision(problem: Problem) -> str:
 
 def plan_product(problem: Problem, overlap: Overlap = ALONE) -> list[Launch]:
     """The launches that compute `problem` under the options in force."""
-    out, launches = problem.out, list[Launch]()
+    out = problem.out
+    launches: list[Launch] = []
     fp8 = problem.branches[0].b.values.dtype.itemsize == 1
     if fp8:
         require_fp8(out)

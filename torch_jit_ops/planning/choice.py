@@ -3,7 +3,7 @@
 import functools
 import math
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..kernels.groups import BAND
 from ..kernels.planes import PASSES
@@ -87,7 +87,10 @@ def estimate(tile: Tile, ways: int, extents: Extents, sms: int, freedom: Freedom
     if ways > 1:
         return alone + MERGE + ways * min(m, tile.rows) * tile.cols * MERGE_ELEMENT, Choice(tile, ways, False, band)
     height = min(tile_rows, band)
-    shared_a, shared_b = of_a * (tile_rows == 1 or (a.transposed and freedom.reorders)) * (tile_cols & -2) / tile_cols, of_b * (height & -2) / height
+    shared_a, shared_b = (
+        of_a * (tile_rows == 1 or (a.transposed and freedom.reorders)) * (tile_cols & -2) / tile_cols,
+        of_b * (height & -2) / height,
+    )
     paired = PAIR + blend(of_a + of_b - (1 - SHARED) * max(shared_a, shared_b))
     if freedom.pairs and paired < alone:
         return paired, Choice(tile, 1, True, band, shared_a > shared_b)
@@ -158,11 +161,16 @@ def candidates(kind: Kind) -> tuple[Tile, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _cheapest(kind: Kind, extents: Extents, sms: int, freedom: Freedom) -> tuple[Choice, float]:
-    ((m, *_), (n, *_), depth, batch, _), best, least = extents, None, math.inf
+def _cheapest(traits: tuple[Any, ...], sizes: tuple[Any, ...], sms: int, may: tuple[bool, ...]) -> tuple[Choice, float]:
+    """Takes the members of a `Kind`, `Extents` and `Freedom`: naming them costs more than finding the answer."""
+    kind, extents, freedom = Kind(*traits), Extents(Side(*sizes[0]), Side(*sizes[1]), *sizes[2:]), Freedom(*may)
+    ((m, *_), (n, *_), depth, batch, size), best, least = extents, None, math.inf
+    from_dram = batch * ((m + n) * depth * DRAM_BYTE + m * n * max(size, 2) * RESULT_BYTE)
     for tile in candidates(kind):
         count, room = batch * -(-m // tile.rows) * -(-n // tile.cols), sms * tile.resident
-        if (count / room * IDLE + -(-count // room) * (1 - IDLE)) * tile.cost.step * depth / 128 < least:
+        step, per_tile, launch = tile.cost
+        serial = (count / room * IDLE + -(-count // room) * (1 - IDLE)) * (step * depth / 128 + per_tile)
+        if launch + (serial**4 + from_dram**4) ** 0.25 < least:  # No estimate of this tile can be lower.
             time, chosen = estimate(tile, 1, extents, sms, freedom)
             if time < least:
                 best, least = chosen, time
@@ -186,15 +194,11 @@ def _units(problem: Problem, size: int) -> tuple[int, int]:
     return swaps * (32 if layouts.is_transposed(problem.a.loaded) else 16), 32 if turned_b or irregular else 16
 
 
-def _side(operand: TensorSpec, rows: int, size: int) -> Side:
+def _side(operand: TensorSpec, rows: int, size: int) -> tuple[int, bool, int]:
     """Only 16-bit operands stay transposed. One that is not aligned is likely to be copied to whole cache lines."""
     transposed = layouts.is_transposed(operand)
     alignment = math.gcd(operand.strides[-1 if transposed else -2] * operand.dtype.itemsize, 128)
-    return (
-        Side(rows, False, 128)
-        if transposed and size != 2
-        else Side(rows, transposed, alignment if alignment >= 16 else 128)
-    )
+    return (rows, False, 128) if transposed and size != 2 else (rows, transposed, alignment if alignment >= 16 else 128)
 
 
 def choose(problem: Problem, sms: int, options: Options, precision: str) -> Choice:
@@ -212,16 +216,16 @@ def choose(problem: Problem, sms: int, options: Options, precision: str) -> Choi
     if problem.a.planes:
         k *= PASSES.value
     traits = problem.quantizes, branches == 2, scales_each_col, problem.out_scale is not None
-    kind = Kind(hopper, size, *traits, rows, precision == "planes", *_units(problem, size))
+    kind = hopper, size, *traits, rows, precision == "planes", *_units(problem, size)
     in_step = not groups or (problem.has_row_groups and m >= 1024 and not problem.sources)
-    freedom = Freedom(
+    freedom = (
         not (options.batch_invariant or groups),
         hopper and sms % 2 == 0 and in_step and not problem.quantizes,
         not groups,
     )
     m += -m % min(max(rows // 4, 1), 16)  # Neighbouring sizes share an answer.
     sides = _side(problem.a.loaded, m, size), _side(problem.branches[0].b.loaded, n * branches, size)
-    found = _cheapest(kind, Extents(*sides, k * size, batch, size), sms, freedom)
+    found = _cheapest(kind, (*sides, k * size, batch, size), sms, freedom)
     if (notes := trail.get()) is not None:
         notes.append(found)
     return found[0]

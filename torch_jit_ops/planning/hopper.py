@@ -1,6 +1,7 @@
 """The launch of the Hopper kernel."""
 
 import functools
+from typing import Any
 
 from ..kernels.hopper.kernel import hopper_gemm
 from ..kernels.hopper.shape import Feed, Lane, Shape
@@ -12,9 +13,9 @@ from .problem import MAX_EXTENT, Branch, Factor, Problem
 from .tiles import Choice, HopperTile, Overlap
 
 
-def _source(factor: Factor, clipped: bool) -> Source:
+def _source(factor: Factor, clipped: bool) -> tuple[Any, ...]:
     loaded, scale_block = factor.loaded, factor.stepped and factor.block
-    return Source(loaded.dtype, layouts.is_transposed(loaded), scale_block, bool(factor.planes), clipped)
+    return loaded.dtype, layouts.is_transposed(loaded), scale_block, bool(factor.planes), clipped
 
 
 def _maps(view: layouts.Mapped, lane: Lane, rows: int) -> tuple[TensorMap, TensorMap]:
@@ -37,12 +38,31 @@ def _maps(view: layouts.Mapped, lane: Lane, rows: int) -> tuple[TensorMap, Tenso
 
 
 @functools.lru_cache(maxsize=256)  # A weight comes again with each new batch size.
-def _weights(branches: tuple[Branch, ...], shape: Shape, block: arguments.Block | None) -> tuple[Packed, ...]:
-    """Their maps, their parts and their batch steps."""
+def _weights(
+    branches: tuple[Branch, ...],
+    tile: HopperTile,
+    a: tuple[Any, ...],
+    results: tuple[Any, ...],
+    windowed: bool,
+    shares_sm: bool,
+    by_tma: bool,
+) -> tuple[Shape, arguments.Block | None, Packed, Packed, Packed, int]:
+    """The block's shape, what TMA stores at once, the weights' maps, parts and batch steps, and the ring's bytes."""
+    # What is left over in place of b's rows might pass for a sum that planes have lost.
+    source, weights = Source(*a), tuple([Source(*_source(b, b.planes is None)) for b, _, _ in branches])
+    shape = shape_of(tile, source, weights, Results(*results), windowed, shares_sm)
+    sides = (shape.chunk, 64) if shape.swap else (64, shape.chunk)
+    block = arguments.Block(*sides, not source.clipped) if by_tma else None
     views = [layouts.mapped(b.loaded, shape.a.windowed) for b, _, _ in branches]
     parts = [arguments.part(x, arguments.operand(x.b, pointers=False), shape.b[0].rows, block) for x in branches]
     maps = [_maps(view, lane, branches[0].b.values.shape[-2]) for view, lane in zip(views, shape.b, strict=True)]
-    return Packed(tuple(maps)), Packed(tuple(parts)), Packed(tuple([x.steps for x in views]))
+    steps = Packed(tuple([x.steps for x in views]))
+    return shape, block, Packed(tuple(maps)), Packed(tuple(parts)), steps, ring_bytes(shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _feed(a_steps: Any, b_steps: Packed, residual_steps: Any, *numbers: int | None) -> Packed:
+    return Packed(Feed(a_steps, b_steps, residual_steps, *[None if x is None else Int(int(x)) for x in numbers]))
 
 
 def _stores_by_tma(problem: Problem) -> bool:
@@ -52,13 +72,13 @@ def _stores_by_tma(problem: Problem) -> bool:
     )
 
 
-def _results(problem: Problem, choice: Choice, by_tma: bool) -> Results:
+def _results(problem: Problem, choice: Choice, by_tma: bool) -> tuple[Any, ...]:
     residual, groups = problem.residual, problem.groups
     steps = -(-problem.extents[2] // arguments.step_depth(problem, choice.tile))
     may_hold = by_tma and choice.ways == 1 and steps >= HELD_STEPS.value and not (groups and groups.along_k)
     in_ring = residual and choice.ways == 1 and not groups and layouts.tma_reads(residual)
     dtype = residual.dtype if residual and in_ring and not layouts.is_transposed(residual) else None
-    return Results(problem.out.dtype.itemsize, problem.branches[0].saved is not None, may_hold, dtype)
+    return problem.out.dtype.itemsize, problem.branches[0].saved is not None, may_hold, dtype
 
 
 KNOBS = {}
@@ -77,15 +97,11 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int, overlap
     # With more work than SMs, some would get two blocks of this launch, and others none.
     shares_sm = tile.shares_sm and count <= sms and not problem.groups
     windowed = schedule.k_bounds is not None and schedule.starts_anywhere.value
-    # What is left over in place of b's rows might pass for a sum that planes have lost.
-    weights = tuple([_source(b, b.planes is None) for b, _, _ in problem.branches])
-    source = _source(problem.a, not problem.has_row_groups)
-    by_tma = tile.rows >= 64 and _stores_by_tma(problem)
-    shape = shape_of(tile, source, weights, _results(problem, choice, by_tma), windowed, shares_sm)
-    sides = (shape.chunk, 64) if shape.swap else (64, shape.chunk)
-    block = arguments.Block(*sides, problem.has_row_groups) if by_tma else None
+    by_tma, source = tile.rows >= 64 and _stores_by_tma(problem), _source(problem.a, not problem.has_row_groups)
+    shape, block, b_maps, parts, b_steps, ring = _weights(
+        problem.branches, tile, source, _results(problem, choice, by_tma), windowed, shares_sm, by_tma
+    )
     view = layouts.mapped(problem.a.loaded, windowed)
-    b_maps, parts, b_steps = _weights(problem.branches, shape, block)
 
     maps: tuple[TensorMap | Packed, ...] = *_maps(view, shape.raw, 0 if problem.sources else problem.extents[0]), b_maps
     residual_steps = None
@@ -95,23 +111,15 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int, overlap
     cluster = 1 + choice.paired
     # A split tile ends with a merge, during which the next kernel has time to start.
     prefetch, lead = (48 if shares_sm else 32) * 1024, MAX_EXTENT if overlap.next else 4 * (choice.ways == 1)
-    feed = Feed(
-        view.steps,
-        b_steps,
-        residual_steps,
-        Int(cluster),
-        None if problem.groups else Int(KNOBS.get("prefetch", prefetch) // (tile.cols * tile.depth)),
-        Int(KNOBS.get("lead", lead)),
-        Int(KNOBS.get("streams", int(_streams(problem)))),
-        Int(int(overlap.previous)),
-    )
+    ahead = None if problem.groups else prefetch // (tile.cols * tile.depth)
+    feed = _feed(view.steps, b_steps, residual_steps, cluster, ahead, lead, _streams(problem), overlap.previous)
     a = arguments.operand(problem.a, problem.sources is not None, problem.quantizes, problem.sources)
     return Launch(
         hopper_gemm,
         min(count + -count % cluster, sms - sms % cluster),
         (maps, arguments.product(problem, a, parts, block), schedule, feed),
         maxnreg=80 if problem.quantizes else 128 if shares_sm else 168,  # On average over the warps.
-        shared_memory=ring_bytes(shape),
+        shared_memory=ring,
         cluster=2 if choice.paired else None,
         dependent=bool(KNOBS.get("dep", 1)),
         SHAPE=shape,

@@ -19,7 +19,7 @@ def _readable(factor: Factor, by_tma: bool, launches: list[Launch], along_k: boo
         values = aligned_copy(values.mT, launches).mT if transposed and not along_k else aligned_copy(values, launches)
     if scale is not None and scale.dtype != torch.float32:
         scale = aligned_copy(scale, launches, torch.float32)
-    return Factor(values, scale, factor.shared_by)
+    return factor if values is factor.values and scale is factor.scale else Factor(values, scale, factor.shared_by)
 
 
 def launches_for(problem: Problem, choice: Choice, sms: int, precision: str, overlap: Overlap) -> list[Launch]:

@@ -11,7 +11,7 @@ from .autograd import Args, Gradient
 from .backward import gradient_of
 from .fingerprint import fingerprint
 from .launch import Launch
-from .output_rule import checked_allocation
+from .output_rule import check_filled, checked_allocation
 from .plan import Plan, bind
 from .signature import Signature
 from .spec import ALIGNMENT, TensorSpec
@@ -61,10 +61,15 @@ class JitOp:
         namespace, _, self._short_name = name.partition("::")
         if not (namespace.isidentifier() and self._short_name.isidentifier()):
             raise ValueError(f"name is {name!r}; expected namespace::op")
+        if name in OPS:
+            raise ValueError(f"{name} is defined already; choose another name, or restart Python to change it")
         if backward and mutates:
             raise ValueError(f"{name} writes to an argument, so it cannot have a backward")
         self.name, self.planner, self.output, self.reference = name, planner, output, reference
         self.signature = Signature(output, mutates, static)
+        tensors = [self.signature.names[i] for i in self.signature.tensors]
+        if not (set(may_alias) <= set(tensors) and set(may_alias.values()) <= set(mutates)):
+            raise ValueError(f"may_alias is {may_alias}; expected it to map tensor arguments to those in mutates")
         self._may_alias, self._strided, self._rule_is_checked = may_alias, strided, False
         self._autocasts: list[int] = []
         self._cache = dispatch.PlanCache()
@@ -115,6 +120,8 @@ class JitOp:
 
     def register_autocast(self, *names: str) -> None:
         """Under autocast, cast these arguments to its dtype where they are fp32, fp16 or bf16, and none is fp64."""
+        if unknown := set(names) - {self.signature.names[i] for i in self.signature.tensors}:
+            raise ValueError(f"names has {min(unknown)!r}; expected tensor arguments of {self.name}")
         self._autocasts = sorted(map(self.signature.names.index, names))
 
         @_torch.hidden_from_dynamo
@@ -269,7 +276,9 @@ class JitOp:
         args = aliasing.with_inputs_apart(self.signature, args, self._may_alias)
         _torch.increment_version([args[i] for i in self.signature.mutated if args[i] is not None])
         with _torch.without_autocast("cpu"):
-            self.signature.call(self.reference, args, *([] if result is None else [result]))
+            returned = self.signature.call(self.reference, args, *([] if result is None else [result]))
+        if returned is not None:
+            check_filled(self.name, returned, [*_as_tuple(result), *[args[i] for i in self.signature.mutated]])
         return result
 
     @_torch.hidden_from_dynamo

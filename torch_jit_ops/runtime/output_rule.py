@@ -1,4 +1,7 @@
-"""Checks that an output rule only allocates. A plan keeps the results' layouts and nothing else of them."""
+"""Checks that an output rule only allocates. A plan keeps the results' layouts and nothing else of them.
+
+Filling them is left to the kernels, or to the reference.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,3 +55,11 @@ def checked_allocation(name: str, allocate: Callable[[], Any], device: torch.dev
         if tensor.device != device:
             raise ValueError(f"the output rule of {name} returns a tensor on {tensor.device}; expected {device}")
     return result
+
+
+def check_filled(name: str, returned: Any, written: Sequence[torch.Tensor | None]) -> None:
+    """A reference may return what it has written, as `out.copy_` does. Any other tensor would be dropped."""
+    storages = [x.untyped_storage() for x in written if x is not None]
+    for tensor in returned if isinstance(returned, tuple | list) else [returned]:
+        if isinstance(tensor, torch.Tensor) and not any(tensor.untyped_storage() is x for x in storages):
+            raise ValueError(f"the reference of {name} returns a new tensor; expected it to fill the result in place")
