@@ -2,6 +2,7 @@
 
 from . import (
     fp8_linear,
+    gate_gradients,
     gated_linear,
     gemm,
     grouped_gemm,
@@ -18,6 +19,7 @@ sharding.register()
 
 __all__ = [
     "fp8_linear",
+    "gate_gradients",
     "gated_linear",
     "gemm",
     "grouped_gemm",

@@ -326,6 +326,29 @@ def test_two_families_of_layers_that_wait_for_each_other_are_not_both_joined():
     assert run(function, *layer()).families() == [2]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_backward_of_swiglu_is_fused_into_the_product_before_it(dynamic):
+    found = run(mlp, *mlp_tensors(BF16, learns=True), dynamic=dynamic)
+    assert found.calls(1) == {"_gate_gradients": 1, "gemm": 3, "gemm+residual": 2}
+
+
+def test_lookalikes_of_the_backward_of_swiglu_are_left():
+    def function(a, w, gate, up):
+        def gradients(slope):
+            grad = a.roll(len(results), 0) @ w
+            return grad, grad * up * slope, grad * silu(gate)
+
+        sigmoid, results = gate.sigmoid(), []
+        slope = sigmoid * (1 + gate * (1 - sigmoid))
+        results += gradients(slope)[1:]
+        results += gradients(slope)  # The product has another user.
+        results += gradients(sigmoid * (1 - gate * (1 - sigmoid)))[1:]
+        return *results, torch.cat(gradients(slope)[1:], -1)
+
+    found = run(function, randn(9, K), weight(N, K).t(), randn(9, N), randn(9, N))
+    assert found.calls() == {"_gate_gradients": 1, "gemm": 3}
+
+
 def test_training_in_fp8_keeps_what_the_backward_needs():
     def function(x, up, down):
         return x + fp8_linear(gelu(fp8_linear(x, up)), down)

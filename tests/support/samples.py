@@ -295,6 +295,7 @@ PRIVATE = [
         SWIGLU | _NO_SCALE | {"keeps_x": True},
     ),
     Sample("_fp8_linear_gradients", "both", _fp8_backward, options={"of_x": True}),
+    Sample("_gate_gradients", "plain", lambda m, n, k: _linear(m, n, k) | {"gate": randn(m, n), "up": randn(m, n)}),
     Sample("_sibling_linears", "frozen", _siblings, options={"bias0": None, "bias1": None}),
 ]
 

@@ -105,3 +105,10 @@ def gated(gate: tl.tensor, up: tl.tensor, NAME: tl.constexpr, FINE: tl.constexpr
     if GATE.up_offset != 0:
         up += GATE.up_offset
     return gate * up
+
+
+@triton.jit
+def swiglu_gradients(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
+    gate, up = gate.to(grad.dtype), up.to(grad.dtype)
+    sigmoid = _times_sigmoid(1.0, gate)
+    return grad * sigmoid * up * (1 + gate * (1 - sigmoid)), grad * sigmoid * gate

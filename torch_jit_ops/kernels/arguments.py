@@ -78,11 +78,16 @@ class Gate:
 
 
 class Product(NamedTuple):
-    """out = activation(a @ b.T + bias) + residual, or activation(gate) * up + residual."""
+    """out = activation(a @ b.T + bias) + residual, or activation(gate) * up + residual.
+
+    With `up`, the sums are instead the gradient of silu(`residual`) * `up`. Then `out` receives the gradient of the
+    first, and the part's `saved` that of the second.
+    """
 
     a: Operand
     parts: Any
     residual: Matrix | None
+    up: Matrix | None
     out: Output
     activation: Any
     gate: Any  # None, or how a gated product joins its halves.

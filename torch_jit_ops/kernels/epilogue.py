@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .activations import activate, gated
+from .activations import activate, gated, swiglu_gradients
 from .arguments import Matrix, Operand, Output, Part, Product, Schedule, Work
 from .fp8 import magnitude, scale_for, scaled_down
 from .schedule import cells, inside, scale_cells, skip_batch
@@ -31,11 +31,15 @@ def load_bias(part: Part, schedule: Schedule, work: Work, cols: tl.tensor) -> tl
 
 
 @triton.jit
-def load_residual(product: Product, schedule: Schedule, work: Work, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+def load_residuals(product: Product, schedule: Schedule, work: Work, rows: tl.tensor, cols: tl.tensor) -> tl.tuple:
+    """The residual, and `up` if the product has it."""
     if product.residual is not None:
-        return tl.load(cells(product.residual, work, rows, cols), mask=inside(schedule, work, rows, cols))
+        found = (tl.load(cells(product.residual, work, rows, cols), mask=inside(schedule, work, rows, cols)),)
+        if product.up is not None:
+            found += (tl.load(cells(product.up, work, rows, cols), mask=inside(schedule, work, rows, cols)),)
+        return found
     else:
-        return rows[:, None] + cols[None, :]
+        return (rows[:, None] + cols[None, :],)
 
 
 @triton.jit
@@ -61,15 +65,24 @@ def preactivation(
 
 
 @triton.jit
-def finish(value: tl.tensor, up: tl.tensor, residual: tl.tensor, product: Product) -> tl.tensor:
+def to_save(value: tl.tensor, residuals: tl.tuple, product: Product) -> tl.tensor:
+    if product.up is not None:
+        value = swiglu_gradients(value, *residuals)[1]
+    return value
+
+
+@triton.jit
+def finish(value: tl.tensor, up: tl.tensor, residuals: tl.tuple, product: Product) -> tl.tensor:
     # A residual may cancel the activation, which would lay its error bare.
     FINE: tl.constexpr = product.out.dtype == tl.float32 or product.residual is not None
     if product.gate is None:
         value = activate(value, product.activation, FINE)
     else:
         value = gated(value, up, product.activation, FINE, product.gate)
-    if product.residual is not None:
-        value += residual.to(value.dtype)
+    if product.up is not None:
+        value = swiglu_gradients(value, *residuals)[0]
+    elif product.residual is not None:
+        value += residuals[0].to(value.dtype)
     return value
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from . import overlap
 from .arguments import Operand, Product, Schedule, Work
-from .epilogue import finish, load_bias, load_residual, load_scale, preactivation, quantize_result, store
+from .epilogue import finish, load_bias, load_residuals, load_scale, preactivation, quantize_result, store, to_save
 from .fp8 import quantize_rows
 from .planes import is_lost, product_of_planes, settle
 from .schedule import cells, locate, scale_cells, source_rows, work_count
@@ -94,10 +94,10 @@ def _write(totals: tl.tuple, product: Product, schedule: Schedule, work: Work) -
         b_scale = load_scale(product.parts[i].b, work, cols, schedule.n)
         bias = load_bias(product.parts[i], schedule, work, cols)
         values += (preactivation(totals[i], a_scale, b_scale, bias, product.a, product.parts[i], schedule, work),)
-        if product.saves:
-            store(values[i], product.parts[i].saved.matrix, schedule, work, rows, cols)
-    residual = load_residual(product, schedule, work, rows, cols)
-    result = finish(values[0], values[len(values) - 1], residual, product)
+    residuals = load_residuals(product, schedule, work, rows, cols)
+    for i in tl.static_range(len(values) if product.saves else 0):
+        store(to_save(values[i], residuals, product), product.parts[i].saved.matrix, schedule, work, rows, cols)
+    result = finish(values[0], values[len(values) - 1], residuals, product)
     if product.out.scale is not None:
         FORMAT: tl.constexpr = product.out.matrix.data.dtype.element_ty
         result = quantize_result((result,), product.out, schedule, work, rows, cols, work.col, FORMAT)[0]

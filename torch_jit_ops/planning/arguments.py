@@ -108,4 +108,5 @@ def product(problem: Problem, a: Operand, parts: tuple[Part, ...] | Packed, bloc
     residual = problem.residual and layouts.matrix(problem.residual)
     gate, saves = Constant(problem.gate) if len(problem.branches) == 2 else None, problem.branches[0].saved is not None
     out = _output(problem.out, block, problem.out_scale, problem.rounds_to)
-    return Product(a, parts, residual, out, Constant(problem.activation), gate, _FLAGS[saves])
+    up = problem.up and layouts.matrix(problem.up)
+    return Product(a, parts, residual, up, out, Constant(problem.activation), gate, _FLAGS[saves])

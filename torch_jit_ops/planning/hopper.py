@@ -76,9 +76,10 @@ def _results(problem: Problem, choice: Choice, by_tma: bool) -> tuple[Any, ...]:
     residual, groups = problem.residual, problem.groups
     steps = -(-problem.extents[2] // arguments.step_depth(problem, choice.tile))
     may_hold = by_tma and choice.ways == 1 and steps >= HELD_STEPS.value and not (groups and groups.along_k)
-    in_ring = residual and choice.ways == 1 and not groups and layouts.tma_reads(residual)
-    dtype = residual.dtype if residual and in_ring and not layouts.is_transposed(residual) else None
-    return problem.out.dtype.itemsize, problem.branches[0].saved is not None, may_hold, dtype
+    inputs = [x for x in (residual, problem.up) if x] if residual and choice.ways == 1 and not groups else []
+    in_ring = inputs and all([layouts.tma_reads(x) and not layouts.is_transposed(x) for x in inputs])
+    brought = tuple([x.dtype for x in inputs]) if in_ring else ()
+    return problem.out.dtype.itemsize, problem.branches[0].saved is not None, may_hold, brought
 
 
 KNOBS = {}
@@ -105,9 +106,10 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int, overlap
 
     maps: tuple[TensorMap | Packed, ...] = *_maps(view, shape.raw, 0 if problem.sources else problem.extents[0]), b_maps
     residual_steps = None
-    if problem.residual and (lane := shape.residual):
-        seen, ones, residual_steps = layouts.mapped(problem.residual, False)
-        maps += (TensorMap(seen, (*ones, lane.rows, lane.run // lane.size), lane.run),)
+    if lane := shape.residual:
+        for spec in filter(None, (problem.residual, problem.up)):
+            seen, ones, residual_steps = layouts.mapped(spec, False)
+            maps += (TensorMap(seen, (*ones, lane.rows, lane.run // lane.size), lane.run),)
     cluster = 1 + choice.paired
     # A split tile ends with a merge, during which the next kernel has time to start.
     prefetch, lead = (48 if shares_sm else 32) * 1024, MAX_EXTENT if overlap.next else 4 * (choice.ways == 1)

@@ -40,7 +40,7 @@ class Results(NamedTuple):
     size: int  # Bytes in an element.
     saves: bool
     may_hold: bool  # TMA stores them, and every tile has the steps in which the one before it leaves.
-    residual: torch.dtype | None  # Of one that the ring may bring.
+    residuals: tuple[torch.dtype, ...]  # What the ring may bring: nothing, a residual, or gate and up.
 
 
 _QUANTIZED = Source(torch.float8_e4m3fn, False, 1, False, False)
@@ -69,11 +69,12 @@ def ring_bytes(shape: Shape) -> int:
     return shape.stages * (shape.stage_bytes + shape.scale_bytes + BARRIER_BYTES.value)
 
 
-def _staging(tile: HopperTile, right: int, out_size: int) -> tuple[int, int]:
+def _staging(tile: HopperTile, right: int, results: Results) -> tuple[int, int]:
     """The right rows in a chunk, and a role's buffers for chunks on their way out. Few rows are stored directly."""
-    if (tile.rows, tile.cols, right, out_size) == (128, 128, 128, 2):  # Measured: up to 10% faster.
+    size = max(results.size, sum(dtype.itemsize for dtype in results.residuals))
+    if (tile.rows, tile.cols, right, size) == (128, 128, 128, 2):  # Measured: up to 10% faster.
         return 128, 1
-    each = (128 if tile.swap and tile.cols == 256 else 256) // max(out_size, 2)  # The largest stages leave less room.
+    each = (128 if tile.swap and tile.cols == 256 else 256) // max(results.size, 2)  # The largest stages leave less room.
     chunk = math.gcd(right, each // 2)
     return chunk, 0 if tile.rows < 64 else min(each // chunk, 4)
 
@@ -93,17 +94,17 @@ def _lanes(tile: HopperTile, a: Source, b: tuple[Source, ...], windowed: bool) -
     return lanes, scale_start
 
 
-def _residual(tile: HopperTile, dtype: torch.dtype | None, width: int, chunk: int) -> tuple[Lane | None, int]:
-    """Its lane, which holds whole chunks, and its stages. A thread takes all of its share into registers at once."""
-    if dtype is None or tile.swap or width * dtype.itemsize > 512:
+def _residual(tile: HopperTile, dtypes: tuple[torch.dtype, ...], width: int, chunk: int) -> tuple[Lane | None, int]:
+    """Their lane, which holds the same whole chunks of each, and the stages that a tile's take."""
+    if not dtypes or tile.swap:
         return None, 0
-    run, row_bytes = min(chunk * dtype.itemsize, 128), chunk * dtype.itemsize
+    size = dtypes[0].itemsize
+    run, row_bytes = min(chunk * size, 128), chunk * size * len(dtypes)
     each = (tile.rows + tile.cols) * tile.depth // (tile.rows * row_bytes)
     if not each:
         return None, 0
     boxes = each * row_bytes // run, tile.rows * run
-    lane = Lane(_ELEMENTS[dtype], dtype.itemsize, tile.rows, 0, run, *boxes, False, False, False)
-    return lane, math.ceil(width / (chunk * each))
+    return Lane(_ELEMENTS[dtypes[0]], size, tile.rows, 0, run, *boxes, False, False, False), -(-width // (chunk * each))
 
 
 def _held(tile: HopperTile, chunk: int, stores: int) -> int:
@@ -119,10 +120,10 @@ def shape_of(
     fp8, width, blocks = b[0].dtype.itemsize == 1, tile.cols // len(b), tile.depth // 128
     quantizes = fp8 and a.dtype.itemsize == 2
     left, right = (width, tile.rows) if tile.swap else (tile.rows, width)
-    chunk, staging = _staging(tile, right, results.size)
+    chunk, staging = _staging(tile, right, results)
     chunks = left // tile.roles // 64 * right // chunk
     stores = chunks * (1 + results.saves * len(b))
-    residual, residual_stages = _residual(tile, results.residual, width, chunk)
+    residual, residual_stages = _residual(tile, results.residuals, width, chunk)
     (rows, *parts), scale_bytes = _lanes(tile, _QUANTIZED if quantizes else a, b, windowed)
     raw, stage_bytes = rows, (tile.rows + tile.cols) * tile.depth
     if quantizes:  # One box, which is not swizzled.
@@ -151,6 +152,7 @@ def shape_of(
         raw=raw,
         b=tuple(parts),
         residual=residual,
+        residuals=len(results.residuals) if residual else 0,
         residual_stages=residual_stages,
         direct=direct,
         promoted=promoted,

@@ -97,6 +97,7 @@ class Problem:
     sources: TensorSpec | None = None  # With groups of rows: the row of a 16-bit `a` behind each row of the result.
     out_scale: TensorSpec | None = None  # For an FP8 `out`,
     rounds_to: torch.dtype | None = None  # whose values pass through this dtype first.
+    up: TensorSpec | None = None  # See `Product`. There is then no batch.
 
     extents: tuple[int, int, int] = field(init=False)
     has_row_groups: bool = field(init=False)

@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule
 from ...runtime.fingerprint import fingerprint
 from . import _inductor, policy, reporting
 from .activations import fuse_activations
+from .gate_gradients import fuse_gate_gradients
 from .products import replace_products
 from .siblings import join_siblings
 from .sums import fuse_biases, fuse_residuals
@@ -41,6 +42,7 @@ def _after_partition(graph: Graph, force: bool) -> None:
         if _inductor.recomputes_unknown_ops():
             fuse_biases(graph)
             fuse_activations(graph, may_save=False)
+        fuse_gate_gradients(graph)
         fuse_residuals(graph)
     join_siblings(graph)
 

@@ -77,6 +77,7 @@ ACTIVATIONS: dict[str, Callable[[Formula], Formula]] = {
 # Each takes an op's arguments, the first a formula and the others formulas or numbers.
 RULES: dict[Any, Callable[..., Formula | None]] = {
     **dict.fromkeys([aten.add.Tensor, aten.add.Scalar], lambda x, y, alpha=1: x + Formula.of(y) * alpha),
+    aten.sub.Tensor: lambda x, y, alpha=1: x + Formula.of(y) * -alpha,
     **dict.fromkeys([aten.mul.Tensor, aten.mul.Scalar], lambda x, y: x * y),
     **dict.fromkeys([aten.div.Tensor, aten.div.Scalar], _divide),
     aten.pow.Tensor_Scalar: lambda x, power: x * x if power == 2 else x * x * x if power == 3 else None,
@@ -96,3 +97,8 @@ def activation_in(formula: Formula, x: Hashable, times: Hashable | None = None) 
     """The activation for which `formula` is `activation(x)`, or `activation(x) * times`."""
     factor, key = 1 if times is None else Formula.variable(times), formula.key
     return next((name for name, f in ACTIVATIONS.items() if (f(Formula.variable(x)) * factor).key == key), None)
+
+
+def swiglu_gradients(grad: Formula, gate: Formula, up: Formula) -> tuple[Formula, Formula]:
+    sigmoid = _sigmoid(gate)
+    return grad * up * sigmoid * (gate * (sigmoid * -1 + 1) + 1), grad * gate * sigmoid

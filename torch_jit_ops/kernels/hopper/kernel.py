@@ -43,7 +43,7 @@ def _math(
     ring.await_inputs(feed)
     count = work_count(schedule)
     for index in range(gl.program_id(0), count, gl.num_programs(0)):
-        work, chunks, residuals = locate(schedule, index), (), ()
+        work, chunks = locate(schedule, index), ()
         route = ring.release_route(first_empty, feed, work, count)
         residual.prefetch(product, schedule, work, ROLE, SHAPE)
         if not TIGHT:
@@ -56,9 +56,7 @@ def _math(
             chunks, at = multiply_promoted(chunks, product, schedule, work, at, route, ROLE, SHAPE)
         if TIGHT:
             terms = load_terms(product, schedule, work, ROLE, SHAPE)
-        if SHAPE.residual is not None:
-            residuals, at = residual.take(at, route, ROLE, SHAPE)
-        outbox = write(chunks, terms, residuals, product, staging, outbox, schedule, work, ROLE, SHAPE)
+        at, outbox = write(chunks, terms, at, route, product, staging, outbox, schedule, work, ROLE, SHAPE)
     store_held(outbox, product, staging, schedule, 0, 0, ROLE, SHAPE)
     if SHAPE.turns and ROLE == 0:
         ptx.turn("sync", 0)
@@ -84,7 +82,7 @@ def _supply(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexp
 
 @gluon.jit
 def hopper_gemm(maps: tl.tuple, product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) -> None:
-    """`maps` has two for a, two for each part's b, and one for a residual in the ring. `ptx.map_address` finds them."""
+    """`ptx.map_address` finds the `maps`: two for a, two for each part's b, and one for each residual in the ring."""
     FIRST: gl.constexpr = 0
     SUPPLY: gl.constexpr = 40 if product.a.sources is None else 56  # Registers.
     ring.init_barriers(product, feed, SHAPE)

@@ -8,7 +8,7 @@ from ..planes import A_PLANES, B_PLANES, PASSES
 from ..schedule import ceil_div, locate, work_count
 from . import ptx, ring
 from ._gluon import gl, gluon
-from .shape import Feed
+from .shape import Feed, Shape
 
 
 @gluon.jit
@@ -80,7 +80,7 @@ def _shared_operands(schedule: Schedule, feed: Feed, work: Work, count: tl.tenso
 @gluon.jit
 def _prefetch(product: Product, schedule: Schedule, feed: Feed, policy: tl.tensor, SHAPE: gl.constexpr) -> None:
     """Only a hint, so it is safe while the previous kernel still writes: L2 is coherent."""
-    MAPS: gl.constexpr = 2 + 2 * len(SHAPE.b) + (SHAPE.residual is not None)
+    MAPS: gl.constexpr = 2 + 2 * len(SHAPE.b) + SHAPE.residuals
     for i in gl.static_range(0 if product.a.sources is None else 2, MAPS):
         ptx.prefetch_map(ptx.map_address(i))
     if feed.prefetch is not None:  # noqa: SIM102
@@ -91,6 +91,12 @@ def _prefetch(product: Product, schedule: Schedule, feed: Feed, policy: tl.tenso
                 for i in gl.static_range(len(SHAPE.b)):
                     box = feed.b_steps[i], work, work.col, cols, step * schedule.tile_k, step, step
                     _boxes("prefetch", *box, policy, 1 + i, gl.constexpr(SHAPE.b[i]))
+
+
+@gluon.constexpr_function
+def _residual_boxes(shape: Shape) -> int:
+    assert shape.residual
+    return shape.residuals * shape.b[0].rows * shape.residual.size // shape.residual.run
 
 
 @gluon.jit
@@ -104,23 +110,25 @@ def _residual_box(
     SHAPE: gl.constexpr,
 ) -> None:
     LANE: gl.constexpr = SHAPE.residual
-    col = work.col + index * (LANE.run // LANE.size)
+    MAP: gl.constexpr = 2 + 2 * len(SHAPE.b)
+    source = gl.where(index % SHAPE.residuals == 0, ptx.map_address(MAP), ptx.map_address(MAP + SHAPE.residuals - 1))
+    col = work.col + index // SHAPE.residuals * (LANE.run // LANE.size)
     at = ring.coordinates(feed.residual_steps, work, work.row, col, False, False, LANE.rows)
-    ptx.tma_box(VERB, ptx.map_address(2 + 2 * len(SHAPE.b)), at, target, barrier, None)
+    ptx.tma_box(VERB, source, at, target, barrier, None)
 
 
 @gluon.jit
 def _prefetch_residual(feed: Feed, work: Work, step: tl.tensor, SHAPE: gl.constexpr) -> None:
     """A box every fourth step near the end. L2 would drop earlier ones, and all at once would starve the ring."""
     left = work.last - step - 3
-    if (left & 3 == 0) & (left >= 0) & (left < 4 * SHAPE.b[0].rows * SHAPE.residual.size // SHAPE.residual.run):
+    if (left & 3 == 0) & (left >= 0) & (left < 4 * _residual_boxes(SHAPE)):
         _residual_box("prefetch", feed, work, left >> 2, step, step, SHAPE)
 
 
 @gluon.jit
 def _load_residual(feed: Feed, work: Work, at: ring.Position, SHAPE: gl.constexpr) -> ring.Position:
     LANE: gl.constexpr = SHAPE.residual
-    BOXES: gl.constexpr = SHAPE.b[0].rows * LANE.size // LANE.run
+    BOXES: gl.constexpr = _residual_boxes(SHAPE)
     for first in gl.static_range(0, BOXES, gl.constexpr(LANE.boxes)):
         barriers, stage = ring.barriers(at, SHAPE), ring.tiles(at, SHAPE)
         ptx.wait(barriers + ring.EMPTY, at.phase)

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from ..arguments import Product, Schedule, Work
-from ..epilogue import load_residual
+from ..epilogue import load_residuals
 from ..schedule import cells
 from . import ptx, ring, wgmma
 from ._gluon import gl, gluon, hopper
@@ -11,25 +11,25 @@ from .store import indices, place
 
 
 @gluon.jit
-def take(at: ring.Position, route: tl.tuple, ROLE: gl.constexpr, SHAPE: gl.constexpr) -> tl.tuple:
-    """A role's chunks of a residual that the ring brings, and its place in the ring after them."""
+def take(at: ring.Position, route: tl.tuple, FIRST: gl.constexpr, ROLE: gl.constexpr, SHAPE: gl.constexpr) -> tl.tuple:
+    """The residuals of a role's chunks from `FIRST` on that the next stage holds, and the ring's place after it."""
     LANE: gl.constexpr = SHAPE.residual
     DTYPE: gl.constexpr = gl.float32 if LANE.size == 4 else gl.float16 if LANE.element == "f16" else gl.bfloat16
+    CHUNK_BYTES: gl.constexpr = SHAPE.chunk * LANE.size * LANE.rows * SHAPE.residuals
     rows, cols = indices(wgmma.zeros(SHAPE.chunk, gl.int32), ROLE * SHAPE.share, 0)
-    in_box = rows[:, None] * LANE.run + cols[None, :] * LANE.size % LANE.run
-    offsets = (in_box ^ in_box >> 3 & LANE.run - 16) + cols[None, :] * LANE.size // LANE.run * LANE.box_bytes
-    CHUNK_BYTES: gl.constexpr = SHAPE.chunk * LANE.size * LANE.rows
-    EACH: gl.constexpr = LANE.boxes * LANE.box_bytes // CHUNK_BYTES
+    in_box, box = rows[:, None] * LANE.run + cols[None, :] * LANE.size % LANE.run, cols[None, :] * LANE.size // LANE.run
+    first = ring.tiles(at, SHAPE) + (in_box ^ in_box >> 3 & LANE.run - 16) + box * (SHAPE.residuals * LANE.box_bytes)
+    ptx.wait(ring.barriers(at, SHAPE) + ring.FULL, at.phase)
     chunks = ()
-    for first in gl.static_range(0, gl.constexpr(SHAPE.chunks), EACH):
-        ptx.wait(ring.barriers(at, SHAPE) + ring.FULL, at.phase)
-        for j in gl.static_range(min(EACH, SHAPE.chunks - first)):
-            chunks += (ptx.load(ring.tiles(at, SHAPE) + offsets + j * CHUNK_BYTES, DTYPE, 2),)
-        hopper.fence_async_shared()  # These reads end before TMA writes here again.
-        ptx.sync_warp()
-        ring.release(route, at.stage, True)
-        at = ring.advance(at, SHAPE)
-    return chunks, at
+    for j in gl.static_range(min(LANE.boxes * LANE.box_bytes // CHUNK_BYTES, SHAPE.chunks - FIRST)):
+        found = ()
+        for i in gl.static_range(gl.constexpr(SHAPE.residuals)):
+            found += (ptx.load(first + (j * CHUNK_BYTES + i * LANE.box_bytes), DTYPE, 2),)
+        chunks += (found,)
+    hopper.fence_async_shared()  # These reads end before TMA writes here again.
+    ptx.sync_warp()
+    ring.release(route, at.stage, True)
+    return chunks, ring.advance(at, SHAPE)
 
 
 @gluon.jit
@@ -56,13 +56,11 @@ def _wide_layout(width: int, second_lane: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def read(
-    product: Product, schedule: Schedule, work: Work, row: tl.tensor, col: tl.tensor, like: tl.tensor
-) -> tl.tensor:
+def read(product: Product, schedule: Schedule, work: Work, row: tl.tensor, col: tl.tensor, like: tl.tensor) -> tl.tuple:
     """Through pointers. In the accumulator's own layout, each load would touch eight cache lines for 128 bytes."""
     if like.shape[0] == 64 and like.shape[1] >= 32:
         like = gl.zeros(like.shape, gl.int1, _wide_layout(like.shape[1], 16))
-    return load_residual(product, schedule, work, *indices(like, row, col))
+    return load_residuals(product, schedule, work, *indices(like, row, col))
 
 
 @gluon.jit

@@ -54,7 +54,8 @@ class Shape:
     a: Lane
     raw: Lane  # Where TMA puts a: `a` itself, unless it is quantised here.
     b: tuple[Lane, ...]
-    residual: Lane | None  # Its runs go along N.
+    residual: Lane | None  # Its runs go along N,
+    residuals: int  # and this many tensors take turns, box by box.
     residual_stages: int
     direct: tuple[Instruction, ...]  # Of steps whose sums stay in the tensor cores,
     promoted: tuple[Instruction, ...]  # and of those whose sums move to fp32 after each block of K.

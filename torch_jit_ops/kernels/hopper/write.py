@@ -3,11 +3,12 @@
 import triton.language as tl
 
 from ..arguments import Product, Schedule, Work
-from ..epilogue import finish, load_bias, load_scale, preactivation, quantize_result
+from ..epilogue import finish, load_bias, load_scale, preactivation, quantize_result, to_save
 from ..planes import is_lost, settle
 from ..split import merge
 from . import residual
 from ._gluon import gl, gluon
+from .ring import Position
 from .store import Outbox, indices, place, send
 
 
@@ -30,7 +31,8 @@ def load_terms(product: Product, schedule: Schedule, work: Work, ROLE: gl.conste
 def _write(
     chunks: tl.tuple,
     terms: tl.tuple,
-    residuals: tl.tuple,
+    at: Position,
+    route: tl.tuple,
     product: Product,
     staging: tl.tensor,
     outbox: Outbox,
@@ -38,21 +40,28 @@ def _write(
     work: Work,
     ROLE: gl.constexpr,
     SHAPE: gl.constexpr,
-) -> Outbox:
+) -> tl.tuple:
     LAYOUT: gl.constexpr = chunks[0].type.layout
     SIDES: gl.constexpr = len(SHAPE.b)
     EACH: gl.constexpr = SHAPE.stores // SHAPE.chunks
     # A store's fence waits for earlier loads, so residuals are read in batches: as many as 64 registers hold.
     BITS: gl.constexpr = 16 if product.residual is None else product.residual.data.dtype.element_ty.primitive_bitwidth
-    BATCH: gl.constexpr = max(64 * 32 * 128 // (chunks[0].numel * BITS), 1)
+    BATCH: gl.constexpr = max(64 * 32 * 128 // (chunks[0].numel * BITS * (1 + (product.up is not None))), 1)
     TOGETHER: gl.constexpr = 1 if product.out.scale is None else 128 // chunks[0].shape[1]  # They share a scale.
     places: tl.tuple = ()
-    results = ()
+    residuals, results = (), ()
     for j in gl.static_range(gl.constexpr(SHAPE.chunks)):
         places += ((work.row + place(SHAPE, ROLE, j)[0], work.col + place(SHAPE, ROLE, j)[1]),)
     for j in gl.static_range(gl.constexpr(SHAPE.chunks)):
-        for ahead in gl.static_range(len(residuals), min(j - j % BATCH + BATCH, SHAPE.chunks)):
-            residuals += (residual.read(product, schedule, work, *places[ahead], chunks[0]),)
+        if SHAPE.residual is None:
+            for ahead in gl.static_range(len(residuals), min(j - j % BATCH + BATCH, SHAPE.chunks)):
+                residuals += (residual.read(product, schedule, work, *places[ahead], chunks[0]),)
+            own = [residual.narrow(x, LAYOUT) for x in residuals[j]]
+        else:
+            if j == len(residuals):
+                taken, at = residual.take(at, route, j, ROLE, SHAPE)
+                residuals += taken
+            own = residuals[j]
         values = ()
         for side in gl.static_range(SIDES):
             a_scale, b_scale, bias = terms[side * SHAPE.chunks + j]
@@ -61,9 +70,9 @@ def _write(
             total = chunks[side * SHAPE.chunks + j]
             values += (preactivation(total, a_scale, b_scale, bias, product.a, product.parts[side], schedule, work),)
             if product.saves:
-                outbox = send(values[side], product, staging, outbox, schedule, work, j * EACH + side, ROLE, SHAPE)
-        added = residual.narrow(residuals[j], LAYOUT) if SHAPE.residual is None else residuals[j]
-        results += (finish(values[0], values[SIDES - 1], added, product),)
+                saved = to_save(values[side], own, product)
+                outbox = send(saved, product, staging, outbox, schedule, work, j * EACH + side, ROLE, SHAPE)
+        results += (finish(values[0], values[SIDES - 1], own, product),)
         if len(results) == TOGETHER:
             if product.out.scale is not None:
                 row, start = places[j + 1 - TOGETHER]
@@ -74,7 +83,7 @@ def _write(
                     results[i], product, staging, outbox, schedule, work, (j + 2 - TOGETHER + i) * EACH - 1, ROLE, SHAPE
                 )
             results = ()
-    return outbox
+    return at, outbox
 
 
 @gluon.jit
@@ -98,7 +107,8 @@ def _settle(
 def write(
     chunks: tl.tuple,
     terms: tl.tuple,
-    residuals: tl.tuple,
+    at: Position,
+    route: tl.tuple,
     product: Product,
     staging: tl.tensor,
     outbox: Outbox,
@@ -106,19 +116,19 @@ def write(
     work: Work,
     ROLE: gl.constexpr,
     SHAPE: gl.constexpr,
-) -> Outbox:
-    """Finish a role's share of a tile. `residuals` is empty unless the ring has brought them."""
+) -> tl.tuple:
+    """Finish a role's share of a tile. Return its place in the ring, and its outbox."""
     if SHAPE.swap:
         chunks = [gl.permute(chunk, (1, 0)) for chunk in chunks]
     if SHAPE.in_planes:
         chunks = _settle(chunks, product, schedule, work, ROLE, SHAPE)
     if schedule.split is None:
-        outbox = _write(chunks, terms, residuals, product, staging, outbox, schedule, work, ROLE, SHAPE)
+        at, outbox = _write(chunks, terms, at, route, product, staging, outbox, schedule, work, ROLE, SHAPE)
     else:
         rows, cols = indices(chunks[0], 0, 0)
         wanted = work.row + place(SHAPE, ROLE, 0)[0] + rows < work.row_end
         offsets = rows[:, None] * chunks[0].shape[1] + cols[None, :]
         chunks, complete = merge(chunks, offsets, wanted[:, None], schedule.split, work, ROLE, SHAPE.roles, 128)
         if complete:
-            outbox = _write(chunks, terms, residuals, product, staging, outbox, schedule, work, ROLE, SHAPE)
-    return outbox
+            at, outbox = _write(chunks, terms, at, route, product, staging, outbox, schedule, work, ROLE, SHAPE)
+    return at, outbox
