@@ -132,7 +132,7 @@ def test_tensor_map_is_what_the_bindings_encode(shape, box):
         [cuda.cuuint32_t(1)] * len(shape),
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     assert bytes(room.tolist()) == ctypes.string_at(driver.check(wanted).getPtr(), driver.MAP_BYTES)

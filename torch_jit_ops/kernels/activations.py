@@ -110,5 +110,6 @@ def gated(gate: tl.tensor, up: tl.tensor, NAME: tl.constexpr, FINE: tl.constexpr
 @triton.jit
 def swiglu_gradients(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
     gate, up = gate.to(grad.dtype), up.to(grad.dtype)
-    sigmoid = _times_sigmoid(1.0, gate)
+    root = tl.rsqrt(1 + tl.exp2(gate * -1.4426950408889634))  # A division would take five instructions more.
+    sigmoid = root * root
     return grad * sigmoid * up * (1 + gate * (1 - sigmoid)), grad * sigmoid * gate

@@ -74,7 +74,8 @@ def _staging(tile: HopperTile, right: int, results: Results) -> tuple[int, int]:
     size = max(results.size, sum(dtype.itemsize for dtype in results.residuals))
     if (tile.rows, tile.cols, right, size) == (128, 128, 128, 2):  # Measured: up to 10% faster.
         return 128, 1
-    each = (128 if tile.swap and tile.cols == 256 else 256) // max(results.size, 2)  # The largest stages leave less room.
+    # The largest stages leave less room.
+    each = (128 if tile.swap and tile.cols == 256 else 256) // max(results.size, 2)
     chunk = math.gcd(right, each // 2)
     return chunk, 0 if tile.rows < 64 else min(each // chunk, 4)
 
@@ -123,6 +124,7 @@ def shape_of(
     chunk, staging = _staging(tile, right, results)
     chunks = left // tile.roles // 64 * right // chunk
     stores = chunks * (1 + results.saves * len(b))
+    staging = min(staging, stores)
     residual, residual_stages = _residual(tile, results.residuals, width, chunk)
     (rows, *parts), scale_bytes = _lanes(tile, _QUANTIZED if quantizes else a, b, windowed)
     raw, stage_bytes = rows, (tile.rows + tile.cols) * tile.depth
@@ -159,8 +161,7 @@ def shape_of(
         in_planes=a.in_planes,
         blocks=blocks,
         ahead=int(ahead),
-        drains=tile.mode == 1,
-        turns=bool(promoted) and tile.roles == 2 and not ahead and tile.mode != 1,
+        turns=bool(promoted) and tile.roles == 2 and not ahead,
         stages=min(room // (stage_bytes + scale_bytes + BARRIER_BYTES.value), _MAX_STAGES),
         stage_bytes=stage_bytes,
         scale_bytes=scale_bytes,

@@ -34,7 +34,6 @@ class Tile:
 @dataclass(frozen=True, eq=False)
 class HopperTile(Tile):
     shares_sm: bool = False  # Leaves room for the next kernel's block to start beside it.
-    mode: int = 0
 
     @property
     def swap(self) -> bool:

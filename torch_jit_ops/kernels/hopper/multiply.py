@@ -72,17 +72,12 @@ def multiply(
     gl.assume(work.first < last)
     for step in range(work.first, last):
         totals = wgmma.start_direct(totals, _await_stage(product, schedule, work, step, at, SHAPE), ROLE, SHAPE)
-        if not SHAPE.drains:  # This step's products stay in flight, so the free stage is the previous one.
-            totals = wgmma.finish(totals, 1)
-            ring.release(route, previous, step > work.first)
+        totals = wgmma.finish(totals, 1)  # This step's products stay in flight, so the free stage is the previous one.
+        ring.release(route, previous, step > work.first)
         outbox = store_held(outbox, product, staging, schedule, step, min(last // HELD_STEPS, 2), ROLE, SHAPE)
-        if SHAPE.drains:
-            totals = wgmma.finish(totals, 0)
-            ring.release(route, at.stage, True)
         previous, at = at.stage, ring.advance(at, SHAPE)
-    if not SHAPE.drains:
-        totals = wgmma.finish(totals, 0)
-        ring.release(route, previous, True)
+    totals = wgmma.finish(totals, 0)
+    ring.release(route, previous, True)
     return totals, at, outbox
 
 

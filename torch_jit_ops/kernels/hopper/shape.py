@@ -62,7 +62,6 @@ class Shape:
     in_planes: bool  # An fp32 product, whose last pass alone is promoted.
     blocks: int  # In a step.
     ahead: int  # Promoted instructions that run while an earlier one's sums are added.
-    drains: bool  # A direct step ends before the next is awaited, which frees its stage sooner.
     turns: bool  # Two roles take turns at the tensor cores.
     stages: int
     stage_bytes: int
