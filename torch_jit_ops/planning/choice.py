@@ -1,100 +1,21 @@
-"""The cost model: an estimate of each candidate's time, from the problem's extents alone."""
+"""Which kernel and which tiles can serve a problem, and the choice among them."""
 
 import functools
 import math
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from ..kernels.groups import BAND
 from ..kernels.planes import PASSES
-from ..runtime import Counters, Options, TensorSpec
+from ..runtime import Options, TensorSpec
 from . import layouts, tiles
+from .cost import Extents, Freedom, Side, cheapest
 from .problem import BLOCK, Problem
 from .tiles import Choice, Tile
 
-# Microseconds on an H100, fitted together with the tiles' own costs.
-L2_RUN = 8.1e-6  # For a run of memory that is a whole cache line.
-PARTIAL, STRADDLING = 1.54, 2.11  # The same for any other, in those units, and for its reaching into a second line.
-SHARED = 0.41  # A factor on these where a pair of blocks shares the run,
-PAIR = 0.43  # and what a pair costs to start.
-DRAM_BYTE, RESULT_BYTE = 0.316e-6, 0.096e-6
-MERGE = 1.32  # For a split tile,
-MERGE_ELEMENT = 0.212e-3  # and for each element of each of its pieces.
-IDLE = 0.24  # The share of an idle SM's time that the others gain, through power and bandwidth.
-
-MAX_WAYS = 32
-TALL_BAND = 4
 QUANTIZING_ROWS = 16
 
 # While it holds a list, each choice is added to it with its estimate.
 trail: ContextVar[list[tuple[Choice, float]] | None] = ContextVar("trail", default=None)
-
-
-class Side(NamedTuple):
-    """An operand's rows, whether its memory runs along them, and the bytes to which its runs are aligned."""
-
-    rows: int
-    transposed: bool
-    alignment: int
-
-
-class Extents(NamedTuple):
-    """`batch` products of `a` and `b`, where K spans `depth` bytes of `size` each."""
-
-    a: Side
-    b: Side
-    depth: int
-    batch: int
-    size: int
-
-
-class Freedom(NamedTuple):
-    """What a plan may do with its tiles."""
-
-    splits: bool
-    pairs: bool
-    reorders: bool
-
-
-def _traffic(side: Side, tile_rows: int) -> float:
-    """What it costs L2 to deliver 128 bytes of K of all of an operand's rows, in whole cache lines."""
-    rows, transposed, alignment = side
-    run = math.gcd(2 * tile_rows, 128) if transposed else 128
-    count = 64 * -(-2 * rows // run) if transposed else rows
-    if run == alignment == 128:
-        return count
-    return count * (PARTIAL + STRADDLING * max(min(run, 2 * rows if transposed else run) - alignment, 0) / 128)
-
-
-def estimate(tile: Tile, ways: int, extents: Extents, sms: int, freedom: Freedom) -> tuple[float, Choice]:
-    """Microseconds, and the order and pairing that they are for."""
-    (a, b, depth, batch, size), (step, per_tile, launch) = extents, tile.cost
-    m, n = a.rows, b.rows
-    tile_rows, tile_cols = -(-m // tile.rows), -(-n // tile.cols)
-    rounds = batch * tile_rows * tile_cols * ways / (sms * tile.resident)
-    waves, steps = math.ceil(rounds), -(-depth // (tile.depth * ways)) * tile.depth / 128
-    serial = (steps * step + per_tile) * (waves - IDLE * (waves - rounds))
-    from_dram = batch * ((m + n) * depth * DRAM_BYTE + m * n * max(size, 2) * RESULT_BYTE)
-    unit = batch * depth / 128 * L2_RUN
-    of_a, of_b = _traffic(a, tile.rows) * tile_cols * unit, _traffic(b, tile.cols) * tile_rows * unit
-
-    def blend(from_l2: float) -> float:  # The slowest, softly.
-        return launch + math.sqrt(math.hypot(serial * serial, from_l2 * from_l2, from_dram * from_dram))
-
-    # A wave should take whole rows of a tall product, so that a is read from DRAM once.
-    band = TALL_BAND if freedom.reorders and m > n and tile_cols <= BAND.value else BAND.value
-    alone = blend(of_a + of_b)
-    if ways > 1:
-        return alone + MERGE + ways * min(m, tile.rows) * tile.cols * MERGE_ELEMENT, Choice(tile, ways, False, band)
-    height = min(tile_rows, band)
-    shared_a, shared_b = (
-        of_a * (tile_rows == 1 or (a.transposed and freedom.reorders)) * (tile_cols & -2) / tile_cols,
-        of_b * (height & -2) / height,
-    )
-    paired = PAIR + blend(of_a + of_b - (1 - SHARED) * max(shared_a, shared_b))
-    if freedom.pairs and paired < alone:
-        return paired, Choice(tile, 1, True, band, shared_a > shared_b)
-    return alone, Choice(tile, 1, False, band)
 
 
 def is_hopper(problem: Problem, options: Options) -> bool:
@@ -163,27 +84,8 @@ def candidates(kind: Kind) -> tuple[Tile, ...]:
 @functools.lru_cache(maxsize=1024)
 def _cheapest(traits: tuple[Any, ...], sizes: tuple[Any, ...], sms: int, may: tuple[bool, ...]) -> tuple[Choice, float]:
     """Takes the members of a `Kind`, `Extents` and `Freedom`: naming them costs more than finding the answer."""
-    kind, extents, freedom = Kind(*traits), Extents(Side(*sizes[0]), Side(*sizes[1]), *sizes[2:]), Freedom(*may)
-    ((m, *_), (n, *_), depth, batch, size), best, least = extents, None, math.inf
-    from_dram = batch * ((m + n) * depth * DRAM_BYTE + m * n * max(size, 2) * RESULT_BYTE)
-    for tile in candidates(kind):
-        count, room = batch * -(-m // tile.rows) * -(-n // tile.cols), sms * tile.resident
-        step, per_tile, launch = tile.cost
-        serial = (count / room * IDLE + -(-count // room) * (1 - IDLE)) * (step * depth / 128 + per_tile)
-        if launch + (serial**4 + from_dram**4) ** 0.25 < least:  # No estimate of this tile can be lower.
-            time, chosen = estimate(tile, 1, extents, sms, freedom)
-            if time < least:
-                best, least = chosen, time
-        # Split at most far enough to fill the SMs, and less far where merging would cost more than it gains.
-        most = min(room, Counters.SIZE // 2) // count
-        if most > 1 and freedom.splits and depth >= 1024 and (tile.rows * tile.cols).bit_count() == 1:
-            gain = depth / 128 * tile.cost.step / (min(m, tile.rows) * tile.cols * MERGE_ELEMENT)
-            ways = max(2, min(most, depth // 512, MAX_WAYS, round(math.sqrt(gain))))
-            time, chosen = estimate(tile, ways, extents, sms, freedom)
-            if time < least:
-                best, least = chosen, time
-    assert best is not None
-    return best, least
+    extents = Extents(Side(*sizes[0]), Side(*sizes[1]), *sizes[2:])
+    return cheapest(candidates(Kind(*traits)), extents, sms, Freedom(*may))
 
 
 def _units(problem: Problem, size: int) -> tuple[int, int]:

@@ -82,9 +82,6 @@ def _results(problem: Problem, choice: Choice, by_tma: bool) -> tuple[Any, ...]:
     return problem.out.dtype.itemsize, problem.branches[0].saved is not None, may_hold, brought
 
 
-KNOBS = {}
-
-
 def _streams(problem: Problem) -> bool:
     """Whether the few blocks that need a piece of b read it together, so that L2 need not keep it."""
     if problem.groups:
@@ -112,7 +109,7 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int, overlap
             maps += (TensorMap(seen, (*ones, lane.rows, lane.run // lane.size), lane.run),)
     cluster = 1 + choice.paired
     # A split tile ends with a merge, during which the next kernel has time to start.
-    prefetch, lead = (48 if shares_sm else 32) * 1024, MAX_EXTENT if overlap.next else 4 * (choice.ways == 1)
+    prefetch, lead = (48 if shares_sm else 32) * 1024, MAX_EXTENT if overlap.next else 4 if choice.ways == 1 else 1
     ahead = None if problem.groups else prefetch // (tile.cols * tile.depth)
     feed = _feed(view.steps, b_steps, residual_steps, cluster, ahead, lead, _streams(problem), overlap.previous)
     a = arguments.operand(problem.a, problem.sources is not None, problem.quantizes, problem.sources)
@@ -123,6 +120,6 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int, overlap
         maxnreg=80 if problem.quantizes else 128 if shares_sm else 168,  # On average over the warps.
         shared_memory=ring,
         cluster=2 if choice.paired else None,
-        dependent=bool(KNOBS.get("dep", 1)),
+        dependent=True,
         SHAPE=shape,
     )

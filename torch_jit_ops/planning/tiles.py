@@ -24,6 +24,7 @@ class Tile:
     cost: Cost = field(repr=False)
     depth: int = 128  # Bytes of K in a step.
     resident: int = 1  # Blocks that share an SM at these costs.
+    shares_sm: bool = False  # Leaves room for the next kernel's block to start beside it.
 
     @property
     def swap(self) -> bool:
@@ -33,8 +34,6 @@ class Tile:
 
 @dataclass(frozen=True, eq=False)
 class HopperTile(Tile):
-    shares_sm: bool = False  # Leaves room for the next kernel's block to start beside it.
-
     @property
     def swap(self) -> bool:
         """Also for any height that is not whole instructions: the right operand may have any multiple of 8 rows."""
@@ -72,65 +71,65 @@ class Choice(NamedTuple):
 
 
 HOPPER_16 = (
-    HopperTile(8, 64, Cost(0.073, 0.25, 1.74), 256),
-    HopperTile(16, 64, Cost(0.073, 0.25, 1.74), 256),
-    HopperTile(32, 64, Cost(0.093, 0.34, 1.40), 256),
-    HopperTile(8, 64, Cost(0.107, 0.59, 1.41), 256, shares_sm=True),
-    HopperTile(16, 64, Cost(0.107, 0.59, 1.41), 256, shares_sm=True),
-    HopperTile(8, 128, Cost(0.152, 0.33, 1.89)),
-    HopperTile(16, 128, Cost(0.152, 0.33, 1.89)),
-    HopperTile(32, 128, Cost(0.187, 0.46, 1.83)),
-    HopperTile(64, 32, Cost(0.084, 0.78, 1.24), 256),
-    HopperTile(64, 48, Cost(0.111, 0.44, 1.39), 256),
-    HopperTile(64, 64, Cost(0.131, 0.28, 1.54), 256),
-    HopperTile(64, 64, Cost(0.183, 0.48, 1.17), shares_sm=True),
-    HopperTile(64, 96, Cost(0.184, 0.34, 1.52), 256),
-    HopperTile(64, 128, Cost(0.218, 0.42, 1.59)),
-    HopperTile(96, 64, Cost(0.147, 0.59, 1.52)),
-    HopperTile(160, 64, Cost(0.229, 0.64, 1.44)),
-    HopperTile(128, 64, Cost(0.182, 0.90, 1.39)),
-    HopperTile(128, 80, Cost(0.234, 0.73, 1.47)),
-    HopperTile(128, 96, Cost(0.252, 1.07, 1.25)),
-    HopperTile(128, 128, Cost(0.348, 0.91, 1.29)),
-    HopperTile(128, 144, Cost(0.373, 1.39, 1.38)),
-    HopperTile(128, 160, Cost(0.403, 1.14, 1.95)),
-    HopperTile(128, 176, Cost(0.442, 1.67, 1.80)),
-    HopperTile(128, 192, Cost(0.478, 1.06, 2.15)),
-    HopperTile(128, 224, Cost(0.540, 1.59, 2.21)),
-    HopperTile(128, 256, Cost(0.615, 1.53, 2.28)),
-    HopperTile(80, 128, Cost(0.242, 0.81, 1.54)),
-    HopperTile(96, 128, Cost(0.278, 0.84, 1.32)),
-    HopperTile(112, 128, Cost(0.321, 0.85, 1.39)),
-    HopperTile(144, 128, Cost(0.387, 1.08, 1.39)),
-    HopperTile(160, 128, Cost(0.420, 1.15, 1.25)),
-    HopperTile(208, 128, Cost(0.510, 1.80, 1.67)),
-    HopperTile(224, 128, Cost(0.547, 1.84, 1.43)),
-    HopperTile(240, 128, Cost(0.577, 2.09, 1.66)),
-    HopperTile(144, 256, Cost(0.709, 2.11, 1.55)),
-    HopperTile(160, 256, Cost(0.777, 2.21, 1.88)),
+    HopperTile(8, 64, Cost(0.077, 0.21, 1.69), 256),
+    HopperTile(16, 64, Cost(0.077, 0.21, 1.69), 256),
+    HopperTile(32, 64, Cost(0.105, 0.45, 1.69), 256),
+    HopperTile(8, 64, Cost(0.114, 1.28, 0.74), 256, shares_sm=True),
+    HopperTile(16, 64, Cost(0.114, 1.28, 0.74), 256, shares_sm=True),
+    HopperTile(8, 128, Cost(0.160, 0.44, 1.69)),
+    HopperTile(16, 128, Cost(0.160, 0.44, 1.69)),
+    HopperTile(32, 128, Cost(0.204, 0.41, 1.69)),
+    HopperTile(64, 32, Cost(0.083, 0.40, 1.69), 256),
+    HopperTile(64, 48, Cost(0.118, 0.44, 1.69), 256),
+    HopperTile(64, 64, Cost(0.134, 0.51, 1.69), 256),
+    HopperTile(64, 64, Cost(0.219, 0.81, 0.74), shares_sm=True),
+    HopperTile(64, 96, Cost(0.175, 0.33, 1.69), 256),
+    HopperTile(64, 128, Cost(0.225, 0.42, 1.69)),
+    HopperTile(96, 64, Cost(0.167, 0.35, 1.69)),
+    HopperTile(128, 64, Cost(0.205, 0.38, 1.69)),
+    HopperTile(128, 80, Cost(0.214, 1.00, 1.69)),
+    HopperTile(128, 96, Cost(0.262, 0.75, 1.69)),
+    HopperTile(128, 128, Cost(0.348, 0.79, 1.69)),
+    HopperTile(128, 144, Cost(0.373, 1.22, 1.69)),
+    HopperTile(128, 160, Cost(0.412, 0.78, 1.69)),
+    HopperTile(128, 176, Cost(0.452, 1.11, 1.69)),
+    HopperTile(128, 192, Cost(0.483, 1.04, 1.69)),
+    HopperTile(128, 224, Cost(0.557, 0.89, 1.69)),
+    HopperTile(128, 256, Cost(0.632, 0.77, 1.69)),
+    HopperTile(80, 128, Cost(0.269, 0.41, 1.69)),
+    HopperTile(96, 128, Cost(0.264, 0.78, 1.69)),
+    HopperTile(144, 128, Cost(0.385, 0.77, 1.69)),
+    HopperTile(160, 128, Cost(0.421, 0.75, 1.69)),
+    HopperTile(208, 128, Cost(0.523, 1.04, 1.69)),
+    HopperTile(224, 128, Cost(0.556, 1.02, 1.69)),
+    HopperTile(240, 128, Cost(0.621, 0.84, 1.69)),
+    HopperTile(256, 128, Cost(0.648, 0.93, 1.69)),
+    HopperTile(144, 256, Cost(0.706, 1.53, 1.69)),
+    HopperTile(160, 256, Cost(0.770, 1.91, 1.69)),
 )
 
 HOPPER_8 = (
-    HopperTile(8, 64, Cost(0.115, 0.20, 1.68), 256),
-    HopperTile(16, 64, Cost(0.115, 0.20, 1.68), 256),
-    HopperTile(32, 64, Cost(0.124, 0.23, 1.68), 256),
-    HopperTile(8, 64, Cost(0.106, 0.42, 1.42), 256, shares_sm=True),
-    HopperTile(16, 64, Cost(0.106, 0.42, 1.42), 256, shares_sm=True),
-    HopperTile(32, 64, Cost(0.130, 0.58, 1.42), 256, shares_sm=True),
-    HopperTile(8, 128, Cost(0.207, 0.30, 2.05), 256),
-    HopperTile(16, 128, Cost(0.207, 0.30, 2.05), 256),
-    HopperTile(32, 128, Cost(0.245, 0.39, 1.96), 256),
-    HopperTile(64, 32, Cost(0.113, 0.34, 1.79), 256),
-    HopperTile(64, 64, Cost(0.160, 0.45, 1.58), 256),
-    HopperTile(64, 96, Cost(0.209, 0.40, 1.74), 256),
-    HopperTile(64, 128, Cost(0.242, 0.42, 1.99), 256),
-    HopperTile(128, 64, Cost(0.262, 0.85, 1.44), 256),
-    HopperTile(128, 96, Cost(0.338, 0.73, 1.56), 256),
-    HopperTile(128, 128, Cost(0.404, 0.53, 1.69)),
-    HopperTile(128, 160, Cost(0.477, 1.09, 1.87)),
-    HopperTile(128, 192, Cost(0.526, 1.21, 2.02)),
-    HopperTile(128, 224, Cost(0.671, 1.45, 2.31)),
-    HopperTile(128, 256, Cost(0.703, 1.49, 2.46)),
+    HopperTile(8, 64, Cost(0.102, 0.24, 1.69), 256),
+    HopperTile(16, 64, Cost(0.102, 0.24, 1.69), 256),
+    HopperTile(32, 64, Cost(0.151, 0.31, 1.69), 256),
+    HopperTile(8, 64, Cost(0.116, 0.77, 0.74), 256, shares_sm=True),
+    HopperTile(16, 64, Cost(0.116, 0.77, 0.74), 256, shares_sm=True),
+    HopperTile(32, 64, Cost(0.143, 0.77, 0.74), 256, shares_sm=True),
+    HopperTile(8, 128, Cost(0.210, 0.48, 1.69), 256),
+    HopperTile(16, 128, Cost(0.210, 0.48, 1.69), 256),
+    HopperTile(32, 128, Cost(0.263, 0.38, 1.69), 256),
+    HopperTile(64, 32, Cost(0.108, 0.58, 1.69), 256),
+    HopperTile(64, 48, Cost(0.153, 0.33, 1.69), 256),
+    HopperTile(64, 64, Cost(0.174, 0.26, 1.69), 256),
+    HopperTile(64, 96, Cost(0.220, 0.36, 1.69), 256),
+    HopperTile(64, 128, Cost(0.258, 0.50, 1.69), 256),
+    HopperTile(128, 64, Cost(0.259, 0.62, 1.69), 256),
+    HopperTile(128, 96, Cost(0.336, 0.58, 1.69), 256),
+    HopperTile(128, 128, Cost(0.414, 0.47, 1.69)),
+    HopperTile(128, 160, Cost(0.488, 1.01, 1.69)),
+    HopperTile(128, 192, Cost(0.537, 1.19, 1.69)),
+    HopperTile(128, 224, Cost(0.686, 1.47, 1.69)),
+    HopperTile(128, 256, Cost(0.709, 1.72, 1.69)),
 )
 
 HOPPER_QUANTIZING = (

@@ -48,10 +48,11 @@ def _expansions(steps: set[Node], dtype: torch.dtype) -> Iterator[tuple[Node, Ex
         if not isinstance(node, Node):
             return Formula.of(node), frozenset()
         if depth < _MOST_STEPS and _is_step(node, dtype):
+            args: Any = node.args
             if node.target not in RULES:
-                return expand(node.args[0], depth + 1)
-            formulas, leaves = zip(*[expand(x, depth + 1) for x in node.args], strict=True)
-            rest = [each if isinstance(x, Node) else x for x, each in zip(node.args, formulas, strict=True)][1:]
+                return expand(args[0], depth + 1)
+            formulas, leaves = zip(*[expand(x, depth + 1) for x in args], strict=True)
+            rest = [each if isinstance(x, Node) else x for x, each in zip(args, formulas, strict=True)][1:]
             formula = RULES[node.target](formulas[0], *rest, **node.kwargs)
             if formula and len(formula.terms) <= MOST_TERMS:
                 return formula, frozenset().union(*leaves)

@@ -180,7 +180,6 @@ def load(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) 
                 at = ring.advance(at, SHAPE)
         if SHAPE.residual is not None:
             at = _load_residual(feed, work, at, SHAPE)
-    overlap.let_next_start(True)
     overlap.wait_for_previous(True)  # Whatever waits for a kernel that follows has then waited for both.
     if feed.cluster > 1:  # The block has to outlive the other's arrivals.
         for _ in range(SHAPE.stages):

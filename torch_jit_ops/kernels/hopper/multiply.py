@@ -26,20 +26,18 @@ def _zero_outside(stage: tl.tensor, start: tl.tensor, end: tl.tensor, LANE: gl.c
 
 
 @gluon.jit
-def _await_stage(
+def _prepare_stage(
     product: Product, schedule: Schedule, work: Work, step: tl.tensor, at: ring.Position, SHAPE: gl.constexpr
-) -> tl.tensor:
-    """Wait for a stage, and return its address.
+) -> None:
+    """Make a full stage fit for the tensor cores.
 
     In a group's boundary steps along K, both operands are zeroed outside it, as either may hold NaN. TMA has done
     that already for windowed ones. Two roles both go over all of the stage, which spares them a barrier.
     """
-    stage = ring.tiles(at, SHAPE)
-    ptx.wait(ring.barriers(at, SHAPE) + ring.FULL, at.phase)
     if product.a.sources is not None:
         hopper.fence_async_shared()  # From `cp.async` to the tensor cores.
     if schedule.k_bounds is not None and not SHAPE.a.windowed:
-        depth = work.k_origin + step * schedule.tile_k
+        stage, depth = ring.tiles(at, SHAPE), work.k_origin + step * schedule.tile_k
         start, end = work.k_start - depth, work.k_end - depth
         if (start < end) & ((start > 0) | (end < schedule.tile_k)):
             _zero_outside(stage, start, end, gl.constexpr(SHAPE.a))
@@ -47,7 +45,6 @@ def _await_stage(
                 _zero_outside(stage, start, end, gl.constexpr(SHAPE.b[i]))
             hopper.fence_async_shared()
             barrier()
-    return stage
 
 
 @gluon.jit
@@ -71,7 +68,10 @@ def multiply(
     ptx.have_ready((work.row, work.col) + work.batch)
     gl.assume(work.first < last)
     for step in range(work.first, last):
-        totals = wgmma.start_direct(totals, _await_stage(product, schedule, work, step, at, SHAPE), ROLE, SHAPE)
+        base = wgmma.base_of(ring.tiles(at, SHAPE))
+        ptx.wait(ring.barriers(at, SHAPE) + ring.FULL, at.phase)
+        _prepare_stage(product, schedule, work, step, at, SHAPE)
+        totals = wgmma.start_direct(totals, base, ROLE, SHAPE)
         totals = wgmma.finish(totals, 1)  # This step's products stay in flight, so the free stage is the previous one.
         ring.release(route, previous, step > work.first)
         outbox = store_held(outbox, product, staging, schedule, step, min(last // HELD_STEPS, 2), ROLE, SHAPE)
@@ -129,26 +129,36 @@ def multiply_promoted(
     ROLE: gl.constexpr,
     SHAPE: gl.constexpr,
 ) -> tl.tuple:
-    """Each block's product is scaled and added in fp32, while the tensor cores work on."""
+    """Each block's product is scaled and added in fp32, while the tensor cores work on.
+
+    They wait for whatever lies between a step's last addition and the next one's products. So a role finds the next
+    stage, and looks whether it is full, while its own last product runs.
+    """
     EACH: gl.constexpr = len(SHAPE.promoted)
     UNITS: gl.constexpr = SHAPE.blocks * EACH
+    base, full = wgmma.base_of(ring.tiles(at, SHAPE)), gl.to_tensor(0)
     for step in range(work.first, work.last):
-        stage, started = _await_stage(product, schedule, work, step, at, SHAPE), ()
+        ptx.wait_unless(full, ring.barriers(at, SHAPE) + ring.FULL, at.phase)
+        _prepare_stage(product, schedule, work, step, at, SHAPE)
+        after, started = ring.advance(at, SHAPE), ()
         for unit in gl.static_range(UNITS):
             for later in gl.static_range(len(started), min(unit + SHAPE.ahead + 1, UNITS)):
                 if later > SHAPE.ahead:  # Never waits, but its branch keeps ptxas from moving the additions below.
                     ptx.wait(ring.barriers(at, SHAPE) + ring.FULL, at.phase)
                 if SHAPE.turns:
                     ptx.turn("sync", ROLE)
-                started += (wgmma.start_promoted(stage, later // EACH, later % EACH, ROLE, SHAPE),)
+                started += (wgmma.start_promoted(base, later // EACH, later % EACH, ROLE, SHAPE),)
                 if SHAPE.turns:
                     ptx.turn("arrive", 1 - ROLE)
             scales = _scales_of(
                 ring.scales(at, SHAPE), unit // EACH, gl.constexpr(SHAPE.promoted[unit % EACH]), ROLE, SHAPE
             )
+            if unit == UNITS - 1:
+                base = ptx.pinned(wgmma.base_of(ring.tiles(after, SHAPE)))
+                full = ptx.has_passed(ring.barriers(after, SHAPE) + ring.FULL, after.phase)
             chunks = wgmma.finish(started[unit], len(started) - unit - 1)
             if unit == UNITS - 1:
                 ring.release(route, at.stage, True)
             totals = _add_scaled(totals, chunks, scales, SHAPE.promoted[unit % EACH].first)
-        at = ring.advance(at, SHAPE)
+        at = after
     return totals, at

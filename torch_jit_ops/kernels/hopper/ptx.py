@@ -37,6 +37,12 @@ def have_ready(values: tl.tuple) -> None:
     _run("", values)
 
 
+@gluon.jit
+def pinned(value: tl.tensor) -> tl.tensor:
+    """`value`, which LLVM has to compute here and cannot compute again later."""
+    return _run("mov.b32 $0, $1;", (value,))
+
+
 @gluon.constexpr_function
 def _by_one_thread(text: str) -> str:
     """For a whole warp. In a branch of one thread, ptxas would not use its uniform registers."""
@@ -98,6 +104,23 @@ def publish_barriers() -> None:
 @gluon.jit
 def wait(barrier: tl.tensor, phase: tl.tensor) -> None:
     _run("{.reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni W;}", (barrier, phase))
+
+
+@gluon.jit
+def has_passed(barrier: tl.tensor, phase: tl.tensor) -> tl.tensor:
+    """1 if `wait` would return at once, and otherwise 0."""
+    return _run(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [$1], $2; selp.u32 $0, 1, 0, p;}", (barrier, phase)
+    )
+
+
+@gluon.jit
+def wait_unless(passed: tl.tensor, barrier: tl.tensor, phase: tl.tensor) -> None:
+    _run(
+        "{.reg .pred p; setp.ne.u32 p, $1, 0; @p bra.uni D;"
+        "W: mbarrier.try_wait.parity.shared::cta.b64 p, [$2], $3; @!p bra.uni W; D: }",
+        (passed, barrier, phase),
+    )
 
 
 @gluon.jit

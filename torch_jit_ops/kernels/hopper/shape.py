@@ -80,6 +80,6 @@ class Feed(NamedTuple):
     residual_steps: Any
     cluster: Any  # 1, or 2 where neighbouring blocks share their loads.
     prefetch: Any  # Steps of b to ask L2 for while the previous kernel ends.
-    lead: Any  # The next kernel may start this many steps before the last load.
+    lead: Any  # The next kernel may start before this many last steps are loaded.
     streams: Any  # Whether b is read once, so that L2 need not keep it.
     follows: Any  # The previous kernel writes nothing that this one touches, and has seen the end of all before it.

@@ -71,29 +71,29 @@ def zeros(CHUNK: gl.constexpr, DTYPE: gl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
-def _base(stage: tl.tensor, CHUNK: gl.constexpr) -> tl.tensor:
-    """In a cluster, an address also holds the block's rank."""
-    return zeros(CHUNK, gl.int32) + ((stage & 0x3FFFF) >> 4)
+def base_of(stage: tl.tensor) -> tl.tensor:
+    """A stage's address as the products take it. In a cluster, an address also holds the block's rank."""
+    return (stage & 0x3FFFF) >> 4
 
 
 @gluon.jit
-def start_direct(totals: tl.tuple, stage: tl.tensor, ROLE: gl.constexpr, SHAPE: gl.constexpr) -> tl.tuple:
-    """Start adding the products of the stage at this address to all of a role's sums."""
+def start_direct(totals: tl.tuple, base: tl.tensor, ROLE: gl.constexpr, SHAPE: gl.constexpr) -> tl.tuple:
+    """Start adding the products of the stage at `base` to all of a role's sums."""
     EACH: gl.constexpr = SHAPE.chunk // 2
     CONSTRAINTS: gl.constexpr = _constraints(len(totals), EACH, True, True)
-    operands = totals + (_base(stage, SHAPE.chunk),)
+    operands = totals + (zeros(SHAPE.chunk, gl.int32) + base,)
     return gl.inline_asm_elementwise(_direct(SHAPE, ROLE), CONSTRAINTS, operands, _floats(len(totals)), False, EACH)
 
 
 @gluon.jit
 def start_promoted(
-    stage: tl.tensor, BLOCK: gl.constexpr, INDEX: gl.constexpr, ROLE: gl.constexpr, SHAPE: gl.constexpr
+    base: tl.tensor, BLOCK: gl.constexpr, INDEX: gl.constexpr, ROLE: gl.constexpr, SHAPE: gl.constexpr
 ) -> tl.tuple:
     """Start one instruction's product over one block of K, into new chunks."""
     EACH: gl.constexpr = SHAPE.chunk // 2
     COUNT: gl.constexpr = SHAPE.promoted[INDEX].count
     TEXT: gl.constexpr = _promoted(SHAPE, ROLE, BLOCK, INDEX)
-    operands = (_base(stage, SHAPE.chunk),)
+    operands = (zeros(SHAPE.chunk, gl.int32) + base,)
     return gl.inline_asm_elementwise(
         TEXT, _constraints(COUNT, EACH, False, True), operands, _floats(COUNT), False, EACH
     )

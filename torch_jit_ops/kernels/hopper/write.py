@@ -49,7 +49,8 @@ def _write(
     BATCH: gl.constexpr = max(64 * 32 * 128 // (chunks[0].numel * BITS * (1 + (product.up is not None))), 1)
     TOGETHER: gl.constexpr = 1 if product.out.scale is None else 128 // chunks[0].shape[1]  # They share a scale.
     places: tl.tuple = ()
-    residuals, results = (), ()
+    residuals: tl.tuple = ()
+    results = ()
     for j in gl.static_range(gl.constexpr(SHAPE.chunks)):
         places += ((work.row + place(SHAPE, ROLE, j)[0], work.col + place(SHAPE, ROLE, j)[1]),)
     for j in gl.static_range(gl.constexpr(SHAPE.chunks)):
