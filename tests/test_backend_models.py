@@ -107,6 +107,14 @@ def test_training(name):
     assert not [call for call in found.calls(1) if call.startswith("aten")]
 
 
+def test_llama_fuses_the_backward_of_its_gate():
+    model, forward, _ = tiny("llama")
+    model.bfloat16()
+    with without_codegen() as found:
+        assert_near(gradients_of(model, compiled(forward)()), gradients_of(model, forward()), 2.0**-5)
+    assert found.calls(1)["_gate_gradients"] == 1
+
+
 def test_llama_trains_under_autocast_through_inductor():
     model, forward, _ = tiny("llama")
     torch.compiler.reset()

@@ -18,7 +18,7 @@ from .graphs import Builder, aten, value
 from .matching import MOST_TERMS
 from .reporting import note
 
-_MOST_STEPS = 32  # From a result back to what it is made of.
+_MOST_STEPS = 32  # That are followed in either direction. A residual stream has steps in every layer.
 
 Expansion = tuple[Formula, frozenset[Node]]  # A node as a function of others.
 
@@ -34,8 +34,8 @@ def _is_step(node: Node, dtype: torch.dtype) -> bool:
 
 
 def _steps_after(node: Node, dtype: torch.dtype) -> set[Node]:
-    found, waiting = set(), [node]
-    while waiting:
+    found, waiting = set[Node](), [node]
+    while waiting and len(found) <= _MOST_STEPS:
         fresh = {user for user in waiting.pop().users if user not in found and _is_step(user, dtype)}
         found |= fresh
         waiting += fresh
@@ -64,7 +64,9 @@ def _expansions(steps: set[Node], dtype: torch.dtype) -> Iterator[tuple[Node, Ex
 def _match(grad: Node) -> tuple[tuple[Node, ...], list[Node]] | None:
     """Gate and up, and the first nodes that are their gradients, if `grad` has no other use."""
     dtype, first, pairs = value(grad).dtype, dict[Any, Node](), set[frozenset[Node]]()
-    for node, (formula, leaves) in _expansions(steps := _steps_after(grad, dtype), dtype):
+    if len(steps := _steps_after(grad, dtype)) > _MOST_STEPS:
+        return None
+    for node, (formula, leaves) in _expansions(steps, dtype):
         found = value(node)
         if found.dtype == dtype and graphs.same_sizes(found.shape, value(grad).shape) and graphs.is_contiguous(found):
             first.setdefault(formula.key, node)
