@@ -78,7 +78,8 @@ def settle(
         left, right = _rows(a.matrix, work, rows, work.row_end), _rows(b.matrix, work, cols, schedule.n)
         exact = tl.where(False, total, 0).to(tl.float64)  # Zeros in the same layout.
         start = max(work.k_origin + work.first * schedule.tile_k, work.k_start)
-        for k in range(start, min(work.k_origin + work.last * schedule.tile_k, work.k_end)):
+        one = min(schedule.band, 1)  # With a step that it knows, ptxas may unroll the loop, and spill.
+        for k in range(start, min(work.k_origin + work.last * schedule.tile_k, work.k_end), one):
             x, y = tl.load(left + k * a.matrix.col_stride), tl.load(right + k * b.matrix.col_stride)
             exact += x.to(tl.float64)[:, None] * y.to(tl.float64)[None, :]
         result = tl.where(is_lost(total, schedule, work, rows, cols), exact.to(tl.float32), result)
