@@ -164,8 +164,8 @@ def test_one_wrong_row_is_not_averaged_away():
     assert worst_row_error(reference.index_fill(0, torch.tensor([7]), 0), reference) > 0.5
 
 
-def test_a_replay_goes_round_200_mb_of_weights_a_whole_number_of_times():
-    assert copies_needed(4096 * 4096, torch.device("cuda")) == 12
+def test_a_replay_goes_round_1_gb_of_weights_a_whole_number_of_times():
+    assert copies_needed(4096 * 4096, torch.device("cuda")) == 60
     assert [timing.calls_per_replay(*each) for each in [(10e-6, 12), (100e-6, 14), (2e-3, 1)]] == [60, 14, 2]
 
 
