@@ -89,8 +89,14 @@ def test_the_head_of_a_wrapped_model_keeps_its_precision(wrap):
     assert (type(model.first), type(model.lm_head)) == (FP8Linear, Linear)
 
 
+def scripted(model):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
+    return torch.jit.script(model)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("freeze", [torch.jit.script, lambda x: torch.export.export(x, (torch.ones(2, 8),)).module()])
+@pytest.mark.parametrize("freeze", [scripted, lambda x: torch.export.export(x, (torch.ones(2, 8),)).module()])
 def test_a_model_without_layers_to_convert_gets_a_warning(freeze):
     model = freeze(nn.Sequential(nn.Linear(8, 8)))
     with pytest.warns(UserWarning, match="found no layer"):

@@ -1,7 +1,7 @@
 """Runs an op's plan in Triton's interpreter, on CPU tensors, with every access checked against their bounds.
 
-As it comes, the interpreter computes bf16 on the raw bits, misrounds casts to bf16 and FP8, and does not
-fuse `fma`. `_like_a_gpu` mends these.
+As it comes, the interpreter computes bf16 on the raw bits, misrounds casts to bf16 and FP8, does not fuse `fma`, and
+keeps some masks as integers. `_like_a_gpu` mends these.
 """
 
 import contextlib
@@ -54,12 +54,13 @@ def _erfc(x):
 
 def _checked(access, mask_position, spans):
     def checked(self, pointers, *args):
-        addresses = pointers.data[np.broadcast_to(args[mask_position].data, pointers.data.shape).astype(bool)]
+        mask = np.broadcast_to(args[mask_position].data, pointers.data.shape).astype(bool)
+        addresses = pointers.data[mask]
         inside = np.zeros(addresses.shape, bool)
         for start, end in spans:
             inside |= (addresses >= start) & (addresses < end)
         assert inside.all(), "a kernel reaches outside the memory of its arguments"
-        return access(self, pointers, *args)
+        return access(self, pointers, *args[:mask_position], TensorHandle(mask, tl.int1), *args[mask_position + 1 :])
 
     return checked
 
