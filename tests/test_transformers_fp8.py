@@ -145,10 +145,33 @@ def test_the_stock_loader_reads_a_converted_model(family, tmp_path):
 @pytest.mark.parametrize("tied", [False, True])
 def test_float_layers_load_when_the_config_does_not_list_them(tied, tmp_path):
     model = tiny_model("llama", tie_word_embeddings=tied)
-    convert(model.model, fp8=True, filter=lambda name, _: "k_proj" not in name)  # It lists neither layer by its name.
-    model.save_pretrained(tmp_path)
+    convert(model, fp8=True, filter=lambda name, _: "k_proj" not in name).save_pretrained(tmp_path)
+    model.config.quantization_config["modules_to_not_convert"] = []
+    model.config.save_pretrained(tmp_path)
     for loaded, wanted in (load(tmp_path), model), (AutoModel.from_pretrained(tmp_path), model.model):
         assert_same(*[{key: x.float().cpu() for key, x in each.state_dict().items()} for each in (loaded, wanted)])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda model: convert(model.model.layers[0], fp8=True), id="a block"),
+        pytest.param(lambda model: convert(model.model.layers[0].mlp.experts, fp8=True), id="experts"),
+        pytest.param(lambda model: convert(model.lm_head, fp8=True), id="a tied head"),
+        pytest.param(lambda model: convert(convert(model, fp8=True).model.layers[0].self_attn, revert=True), id="back"),
+        pytest.param(
+            lambda model: setattr(model, "lm_head", FP8Linear(*model.lm_head.weight.shape[::-1], False, **BF16)),
+            id="a new layer",
+        ),
+    ],
+)
+def test_a_model_that_was_changed_in_part_reloads_as_it_is(change, tmp_path):
+    change(model := tiny_model("qwen3_moe", tie_word_embeddings=True))
+    model.save_pretrained(tmp_path)
+    assert_same(*[{key: x.float() for key, x in each.state_dict().items()} for each in (load(tmp_path), model)])
+    listed = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["modules_to_not_convert"]
+    for name, layer in model.named_modules():
+        assert not isinstance(layer, torch.nn.Linear) or (name in listed) == (layer.weight.dtype != E4M3)
 
 
 def test_a_new_head_on_an_fp8_checkpoint_is_a_float_layer_that_learns(tmp_path):

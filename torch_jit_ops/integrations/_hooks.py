@@ -1,10 +1,12 @@
-"""Introduces the ops to Dynamo and Inductor once the program imports them, since importing either takes seconds."""
+"""Introduces the library to Dynamo, Inductor and transformers once the program imports them, as each takes seconds."""
 
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
+
+from ..nn._checkpoints import record_when_saving
 
 
 def _name_backend(registry: Any) -> None:
@@ -58,6 +60,7 @@ def install() -> None:
     for name, action in (
         ("torch._dynamo.backends.registry", _name_backend),
         ("torch._inductor.lowering", _add_lowerings),
+        ("transformers.modeling_utils", record_when_saving),
     ):
         if name in sys.modules:
             action(sys.modules[name])

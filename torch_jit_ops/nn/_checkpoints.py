@@ -1,12 +1,13 @@
 """Keeps the config of a transformers model true, so that FP8 data is never saved as if it needed no scales."""
 
+import functools
 from typing import Any
 
 from torch import nn
 
 from ..registrations.scales import FP8
 from ._foreign_experts import AdoptedExperts, is_foreign_experts
-from ._storage import SCALE
+from ._storage import SCALE, Weights
 
 
 def _has_fp8(module: nn.Module, recurse: bool) -> bool:
@@ -82,3 +83,16 @@ def record_quantization(model: nn.Module) -> None:
         vars(model)["hf_quantizer"].remove_quantization_config(model)
     elif settings is not None:
         del config.quantization_config
+
+
+def record_when_saving(modeling_utils: Any) -> None:
+    """A layer that is converted or replaced alone cannot reach its model's config, so `save_pretrained` looks again."""
+    save = modeling_utils.PreTrainedModel.save_pretrained
+
+    @functools.wraps(save)
+    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(module, Weights) for module in self.modules()):
+            record_quantization(self)
+        return save(self, *args, **kwargs)
+
+    modeling_utils.PreTrainedModel.save_pretrained = save_pretrained
