@@ -18,7 +18,6 @@ from .support.strategies import E4M3
 BF16, FP32 = torch.bfloat16, torch.float32
 ADA = Target.named("sm_89")  # The least shared memory, and every dtype.
 PROMOTING_STACK = 64  # Bytes, for the widest tiles of FP8 and of planes. None of them is used in the main loop.
-FALLBACK_STACK = 8  # Bytes, after the last product of portable planes: the fp64 fallback, on sm_100 with Triton 3.9.
 SM_BYTES, DRIVER_BYTES, SM_REGISTERS = 228 * 1024, 1024, 65536  # An H100's SM, and what each block costs it.
 
 
@@ -82,11 +81,7 @@ def test_layers_fit_every_gpu_without_spills(name, m, dtype):
         kernel = compiled(launch.variant, target.arch)
         assert shared_memory(launch, kernel) <= target.shared_memory
         promotes = (name, m, launch.variant.kernel.__name__) == ("sm_90", 4096, "hopper_gemm") and dtype != BF16
-        falls_back = dtype == FP32 and name == "sm_100"
-        assert kernel.resources()["STACK"] <= PROMOTING_STACK * promotes + FALLBACK_STACK * falls_back
-        if falls_back:
-            up_to_last_product = itertools.dropwhile(lambda opcode: "MMA" not in opcode, reversed(kernel.opcodes()))
-            assert not {"LDL", "STL"} & set(up_to_last_product)
+        assert kernel.resources()["STACK"] <= PROMOTING_STACK * promotes
 
 
 @pytest.mark.parametrize("case", PORTABLE, ids=str)
