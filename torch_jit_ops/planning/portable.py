@@ -20,6 +20,7 @@ def launch(problem: Problem, choice: Choice, tile: PortableTile, precision: str)
     # Other GPUs than these keep the operands in registers too, beside the two sets of sums of FP8 and of planes.
     two_sums = problem.branches[0].b.values.dtype.itemsize == 1 or precision == "planes"
     crowded = target.arch not in (90, 100) and two_sums
+    crowded |= target.arch == 100 and precision == "planes"  # The fallback's sums in fp64 would spill.
     warps = 8 if crowded and tile.rows * tile.cols >= 8192 else tile.warps
     return Launch(
         portable_gemm,
