@@ -1,7 +1,7 @@
 # Every target needs only python3 and make, and creates the environment that it runs in.
-#   make test VENV=.venv-oldest TORCH=2.11      another environment, with another PyTorch
-#   make test ARGS="-k quantize"                arguments for pytest
-#   make bench ARGS="fp8 --shape 16,4096,7168"  arguments for python -m torch_jit_ops bench
+#   make test VENV=.venv-oldest TORCH=2.11 PYTHON=python3.14  another environment, PyTorch and Python
+#   make test ARGS="-k quantize"                              arguments for pytest
+#   make bench ARGS="fp8 --shape 16,4096,7168"                arguments for python -m torch_jit_ops bench
 
 PYTHON ?= python3
 VENV ?= .venv

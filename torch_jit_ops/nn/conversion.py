@@ -3,7 +3,7 @@
 import collections
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,6 @@ from .experts import Experts
 from .linear import AdoptedConv1D, FP8Linear, Linear
 from .mlp import AdoptedMLP, GatedMLP, check_fp8
 
-Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[str, nn.Module], bool]
 
 _LINEARS = (nn.Linear, Linear, FP8Linear)
@@ -109,7 +108,7 @@ def _set_layer(layer: Any, fp8: bool | str, revert: bool, shared: dict[int, Any]
             layer.register_buffer("weight" + SCALE, None)
 
 
-def convert(
+def convert[Model: nn.Module](
     model: Model,
     *,
     fp8: bool | Literal["training"] = False,

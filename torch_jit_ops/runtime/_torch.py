@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -12,7 +12,6 @@ from torch._guards import TracingContext
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A CPU-only build of PyTorch has neither, and never needs them.
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
@@ -107,7 +106,7 @@ def tangents_enabled() -> Any:
     return forward_ad._set_fwd_grad_enabled(True)
 
 
-def hidden_from_dynamo(function: Function) -> Function:
+def hidden_from_dynamo[Function: Callable[..., Any]](function: Function) -> Function:
     """Keep Dynamo from compiling `function` and what it calls, when it runs between the graphs of compiled code.
 
     Unlike `torch.compiler.disable`, this neither wraps the function nor imports Dynamo.

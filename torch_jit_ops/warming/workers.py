@@ -11,11 +11,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from ..runtime.store import log
-
-Result = TypeVar("Result")
 
 SILENCE_SECONDS = 120.0  # A fork can inherit a lock that another thread held, and then never answers.
 _work: Callable[[int], Any]
@@ -50,7 +48,7 @@ def _forking() -> Iterator[None]:
             gc.enable()
 
 
-def _in_workers(work: Callable[[int], Result], count: int, jobs: int) -> Iterator[tuple[int, Result]]:
+def _in_workers[Result](work: Callable[[int], Result], count: int, jobs: int) -> Iterator[tuple[int, Result]]:
     """Leaves out the tasks that fail."""
     others, workers, pending = set(multiprocessing.active_children()), set(), {}
     pool = futures.ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _start, (work,))
@@ -77,7 +75,7 @@ def _in_workers(work: Callable[[int], Result], count: int, jobs: int) -> Iterato
         pool.shutdown()
 
 
-def parallel(work: Callable[[int], Result], count: int, jobs: int) -> Iterator[tuple[int, Result]]:
+def parallel[Result](work: Callable[[int], Result], count: int, jobs: int) -> Iterator[tuple[int, Result]]:
     """Yield `(i, work(i))` for each i below `count`, in any order.
 
     What the workers fail to do is done here, so an error comes with its own type and traceback.
