@@ -24,7 +24,7 @@ from torch_jit_ops import (
 )
 from torch_jit_ops.runtime import binaries, driver, plan
 
-from .support.backends import DEVICE, interpret_without_gpu, needs_gpu
+from .support.backends import DEVICE, interpret_without_gpu, needs_gpu, needs_lazy_annotations
 from .support.mock_driver import mock_driver
 from .support.plans import meta
 
@@ -262,6 +262,16 @@ def test_a_backward_keeps_only_what_it_names_and_can_be_differentiated():
     (grad,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
     assert torch.equal(grad, 18 * x)
     assert torch.equal(torch.autograd.grad(grad.sum(), x)[0], torch.full_like(x, 18))
+
+
+@needs_lazy_annotations
+def test_a_backward_may_be_annotated_with_names_that_only_a_type_checker_has():
+    def backward(grad: Unimported, x: Unimported) -> Unimported:  # noqa: F821
+        return grad * x
+
+    x = numbers(4).requires_grad_()
+    define("annotated", backward=backward)(x).sum().backward()
+    assert torch.equal(x.grad, x)
 
 
 def test_a_backward_gets_its_results_and_zeros_for_an_unused_one():

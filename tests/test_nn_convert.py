@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch_jit_ops import dequantize
 from torch_jit_ops.nn import FP8Linear, GatedMLP, Linear, convert
 
+from .support.backends import needs_lazy_annotations
 from .support.compare import assert_same
 from .support.layers import BF16, E4M3, FP8_NETWORK, HIDDEN, IN_BF16, LlamaStyle, counted, distance, needs_fp8, randn
 
@@ -224,3 +225,12 @@ def test_a_refused_call_changes_nothing(options, error, message):
 def test_reverting_half_of_a_tie_is_refused():
     with pytest.raises(ValueError, match="not all the layers tied"):
         convert(convert(Model(), fp8=True), revert=True, filter=lambda name, _: name == "first")
+
+
+@needs_lazy_annotations
+def test_an_mlp_may_be_annotated_with_names_that_only_a_type_checker_has():
+    class Annotated(LlamaStyle):
+        def forward(self, x: Unimported) -> Unimported:  # noqa: F821
+            return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+    assert isinstance(convert(Annotated()), GatedMLP)

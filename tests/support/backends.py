@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from dataclasses import dataclass
 from unittest import mock
 
@@ -22,6 +23,7 @@ ON_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs an H100 or H200")
+needs_lazy_annotations = pytest.mark.skipif(sys.version_info < (3, 14), reason="needs Python 3.14")
 
 _MODULES = [getattr(registrations, name) for name in registrations.__all__]
 OPS = list({op.name: op for module in _MODULES for op in vars(module).values() if isinstance(op, JitOp)}.values())

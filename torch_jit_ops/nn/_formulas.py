@@ -8,10 +8,12 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.nn import functional
+
+from ..runtime.signature import parameter_names
 
 MLP_CHILDREN = ("gate_proj", "up_proj", "down_proj", "act_fn")
 _GATE_WORDS = {"act_fn", "chunk", "clamp", "float", "to", "dtype", "torch", "nn", "F", "functional"}
@@ -20,8 +22,6 @@ _GATE_WORDS |= {"sigmoid", "silu", "tanh"}
 NUMBER, OTHER = "number", "other"
 # Interleaved, "act_fn" or "silu", the names of alpha and of the limit, limit_after, and up_offset.
 GateForm = tuple[bool, str, str | None, str | None, bool, float]
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Symbol:
@@ -86,7 +86,7 @@ class _Self:
 
 
 def _formula(method: Any, members: dict[str, Any]) -> str | None:
-    if not inspect.isfunction(method) or method.__closure__ or len(inspect.signature(method).parameters) != 2:
+    if not inspect.isfunction(method) or method.__closure__ or len(parameter_names(method)) != 2:
         return None
     if any(inspect.iscode(constant) for constant in method.__code__.co_consts):  # It could name anything.
         return None
@@ -97,7 +97,7 @@ def _formula(method: Any, members: dict[str, Any]) -> str | None:
     return result.text if isinstance(result, _Symbol) else None
 
 
-def _constant(function: _Function) -> _Function:
+def _constant[Function: Callable[..., Any]](function: Function) -> Function:
     """Cache a pure function, and have `torch.compile` call it while tracing instead of looking inside."""
     cached = functools.cache(function)
 

@@ -1,20 +1,19 @@
 """From the `backward` function that `jit_op` takes to a `Gradient`."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .autograd import Gradient
-from .signature import Signature
+from .signature import Signature, parameter_names
 
 RESULT = "out"
 
 
 def gradient_of(name: str, backward: Callable[..., Any], signature: Signature) -> Gradient:
     """After the result's gradient, `backward` names the arguments that it wants, or `out`. Only those are kept."""
-    wanted = list(inspect.signature(backward).parameters)[1:]
+    wanted = parameter_names(backward)[1:]
     if unknown := [x for x in wanted if x not in (*signature.names, RESULT)]:
         raise TypeError(f"the backward of {name} takes {unknown[0]!r}; expected {RESULT} or one of {signature.names}")
     tensors = [signature.names[i] for i in signature.tensors]

@@ -1,6 +1,7 @@
 """An op's parameters, read from the annotations of its output rule."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
@@ -8,6 +9,15 @@ from typing import Any, Union, get_args, get_origin
 import torch
 
 from .scalars import RunTimeScalar
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    """Leaves the annotations unresolved, as they may name what only a type checker imports."""
+    if sys.version_info < (3, 14):
+        return list(inspect.signature(function).parameters)
+    from annotationlib import Format
+
+    return list(inspect.signature(function, annotation_format=Format.FORWARDREF).parameters)
 
 
 def _kinds(annotation: Any) -> tuple[Any, ...]:
