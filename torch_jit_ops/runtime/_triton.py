@@ -5,6 +5,7 @@ and fails where its own cache folder cannot be written.
 """
 
 import functools
+import hashlib
 import os
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
-from triton.runtime.jit import JITCallable
 
 from .arguments import Type, parameter_codes
+from .kernel_text import kernel_text
 from .launch import Variant
 from .parameters import leaves, refuse_map_reductions
 from .store import Binary
@@ -126,21 +127,12 @@ def _options(variant: Variant) -> dict[str, Any]:
     }
 
 
-def _function_keys(constant: object) -> list[str]:
-    """A function given as a constant prints only its name, and the kernel's own key does not cover it."""
-    if isinstance(constant, triton.language.constexpr):
-        return _function_keys(constant.value)
-    if isinstance(constant, tuple):
-        return [key for member in constant for key in _function_keys(member)]
-    return [constant.cache_key] if isinstance(constant, JITCallable) else []
-
-
 def identity(variant: Variant, arch: int) -> str:
     """Text that differs whenever the binary may: source with its helpers, types, options and compiler."""
     source = _source(variant)
     knobs = sorted(libtriton.get_cache_invalidating_env_vars().items()), triton.knobs.runtime.override_arch
-    functions = _function_keys(tuple(source.constants.values()))
-    kernel = variant.kernel.cache_key, source.signature, source.constants, source.attrs, *functions
+    code = kernel_text(variant.kernel, *source.constants.values())
+    kernel = code, source.signature, list(source.constants), source.attrs
     return repr((kernel, _options(variant), arch, _compiler_identity(), knobs))
 
 
@@ -172,7 +164,10 @@ def compile_stages(
 
 def compile_for_launcher(variant: Variant, gfx: str | None = None) -> Any:
     """A kernel in Triton's own cache, with its own launcher: for the current GPU, or for the AMD GPU `gfx`."""
-    return triton.compile(_source(variant), gfx and GPUTarget("hip", gfx, 64), _options(variant))
+    source = _source(variant)
+    key = source.hash() + kernel_text(variant.kernel, *source.constants.values())
+    source.hash = lambda: hashlib.sha256(key.encode()).hexdigest()
+    return triton.compile(source, gfx and GPUTarget("hip", gfx, 64), _options(variant))
 
 
 def source(variant: Variant) -> str:

@@ -21,8 +21,8 @@ def _files(name: str) -> str | None:
 
 
 @functools.cache
-def _bytecode(code: CodeType) -> str:
-    constants = [_bytecode(x) if isinstance(x, CodeType) else x for x in code.co_consts]
+def bytecode(code: CodeType) -> str:
+    constants = [bytecode(x) if isinstance(x, CodeType) else x for x in code.co_consts]
     constants = [sorted(map(repr, x)) if isinstance(x, frozenset) else x for x in constants]
     return hashlib.sha256(repr((code.co_code, code.co_names, constants)).encode()).hexdigest()
 
@@ -34,7 +34,7 @@ def _describe(function: Any) -> list[str]:
     module, files = function.__module__, _files(function.__module__)
     helpers = [] if files else getattr(function, "__globals__", {}).values()
     functions = [function, *[x for x in helpers if isinstance(x, FunctionType) and x.__module__ == module]]
-    return [files or "", *[_bytecode(x.__code__) for x in functions if hasattr(x, "__code__")]]
+    return [files or "", *[bytecode(x.__code__) for x in functions if hasattr(x, "__code__")]]
 
 
 def fingerprint(functions: Iterable[Callable[..., Any]]) -> str:

@@ -25,6 +25,10 @@ class Variant(NamedTuple):
     maxnreg: int | None
     num_ctas: int = 1
 
+    def __hash__(self) -> int:
+        """Triton's own hash of a kernel would parse all of its helpers."""
+        return hash((getattr(self.kernel, "fn", self.kernel), self[1:]))
+
 
 class Attributes(NamedTuple):
     """How a kernel is started. None of it changes the binary."""
