@@ -1,12 +1,15 @@
 """A Triton kernel's key changes with everything that its code can reach, and with nothing else."""
 
 import importlib
+import pickle
 import sys
 
 import pytest
 import torch
 
-from torch_jit_ops.runtime import Launch, Target, TensorSpec, _triton, binaries
+from torch_jit_ops.runtime import Launch, Target, TensorSpec, _triton, binaries, kernel_text
+
+from .support.plans import launches, meta
 
 HEADER = "import typing\nimport triton\nimport triton.language as tl\n"
 HELPER = "@triton.jit\ndef helper():\n    return VALUE\n"
@@ -40,6 +43,16 @@ ROUTES = {
     "plain function": ("import functools\n@functools.cache\ndef f(): return VALUE\n" + COMPUTED + "f()", "computed()"),
     "enum": ("import enum\nclass Size(enum.Enum):\n    A = VALUE", "other.Size.A.value"),
     "dtype": ("KIND = tl.int8 if VALUE == 11 else tl.int16", "tl.full((), 300, other.KIND)"),
+    "property of a named tuple": (
+        "class Sizes(typing.NamedTuple):\n    a: int\n    SIZE = property(lambda _: VALUE)\nsizes = Sizes(1)",
+        "other.sizes.SIZE",
+    ),
+    "fields of a dataclass": (
+        "import dataclasses\nPair = dataclasses.make_dataclass('Pair', ['a', 'b'][:: 1 if VALUE == 11 else -1])\n"
+        + COMPUTED
+        + "Pair(11, 22).a",
+        "computed()",
+    ),
     "library function": (
         "from triton.language.extra import libdevice\nexp = tl.exp if VALUE == 11 else libdevice.exp",
         "exp(1.0)",
@@ -95,6 +108,20 @@ def test_key_follows_a_function_given_as_a_constant(variant_of):
     variants = [variant_of(HELPER.replace("VALUE", value), "GIVEN()", GIVEN="helper") for value in ("11", "22", "11")]
     first, changed, again = (binaries.disk_key(variant, 90) for variant in variants)
     assert first == again != changed
+
+
+def test_constant_that_was_pickled_for_a_worker_gives_the_same_key(variant_of):
+    variant = variant_of("KIND = tl.int8", "tl.full((), 1, other.KIND).to(GIVEN)", GIVEN="KIND")
+    copied = variant._replace(constants=pickle.loads(pickle.dumps(variant.constants)))
+    assert binaries.disk_key(copied, 90) == binaries.disk_key(variant, 90)
+
+
+def test_key_of_a_built_in_kernel_holds_no_bytecode(monkeypatch):
+    """So kernels that one release of Python built serve another."""
+    (launch,) = launches("gemm", meta(4096, 4096), meta(4096, 4096))
+    key = binaries.disk_key(launch.variant, 90)
+    monkeypatch.setattr(kernel_text, "bytecode", lambda _: "of another release")
+    assert binaries.disk_key(launch.variant, 90) == key
 
 
 def test_key_ignores_what_the_kernel_does_not_name(variant_of):

@@ -53,8 +53,10 @@ class _Walk:
             return self.text(value.value)
         if value is None or type(value) in (bool, int, float, str):
             return repr(value)
+        if isinstance(value, tl.dtype):  # One that was pickled for a worker is no longer the global that it was.
+            return repr(value)
         if isinstance(value, tuple | tl.tuple):
-            return f"{getattr(value, '_fields', '')}({', '.join(map(self.text, value))})"
+            return f"{self.text(type(value))}({', '.join(map(self.text, value))})"
         if id(value) in self.seen:
             return f"#{self.seen[id(value)][0]}"
         self.seen[id(value)] = len(self.seen), value  # Holding it keeps its id from being used again.
@@ -64,6 +66,9 @@ class _Walk:
         if isinstance(value, JITCallable) and hasattr(value, "fn"):
             yield f"{value.src}{value.fn.__code__.co_firstlineno}{getattr(value, 'noinline', None)}"
             yield from self._scope(value.fn, value.src)
+        elif isinstance(value, FunctionType) and value.__code__.co_qualname.startswith("__create_fn__"):
+            # A dataclass made it. Its bytecode would tie a folder of kernels to one release of Python.
+            yield self.text((value.__code__.co_varnames, value.__defaults__, value.__kwdefaults__))
         elif isinstance(value, ModuleType | FunctionType | type):
             home = value.__name__ if isinstance(value, ModuleType) else value.__module__
             if _is_library(home) and "hash_attrs" not in vars(value):
