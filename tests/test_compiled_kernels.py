@@ -182,6 +182,13 @@ def test_split_k_scratch_is_at_most_one_wave_of_tiles(dtype, target):
     assert 0 < largest <= target.sms * 128 * 256 * 4
 
 
+@pytest.mark.parametrize(("sms", "room"), [(132, 120), (114, 100)])
+def test_clusters_of_four_all_run_at_once(sms, room):
+    shapes = itertools.product(range(72, 1200, 40), (768, 1440, 2880, 5120))
+    planned = [layer(m, n, 4096, target=H100._replace(sms=sms))[0] for m, n in shapes]
+    assert max(launch.grid[0] for launch in planned if launch.attributes.cluster == (4, 1, 1)) == room
+
+
 @pytest.mark.parametrize("target", [H100, ADA], ids=["sm_90", "sm_89"])
 @pytest.mark.parametrize("m", [8, 64, 4096])
 def test_aligned_operands_are_not_copied_in_any_layout(m, target):

@@ -65,18 +65,19 @@ def test_several_tiles_to_a_block(backend, case):
 
 
 @each_tile(lambda case: case.hopper and not case.quantizes)
-def test_paired_blocks(backend, case):
-    """Of three rows and columns of tiles, some neighbours share b, some a, and some nothing."""
-    for (band, across), sms in itertools.product([(16, False), (16, True), (2, True)], (None, 2, 5)):
+def test_blocks_in_clusters(backend, case):
+    """Of three rows and five columns of tiles, one to four neighbours share a or b. Some run out of work early."""
+    orders = [(2, 16, 1), (2, 16, 2), (2, 2, 2), (4, 16, 1), (4, 1, 1), (4, 2, 1), (4, 16, 4)]
+    for (cluster, band, across), sms in itertools.product(orders, (None, 4, 7)):
         with torch_jit_ops.options(max_sms=sms):
-            check(backend, case, paired=True, band=band, across=across)
+            check(backend, case, extra_cols=2 * case.tile.cols + 24, cluster=cluster, band=band, across=across)
 
 
 @each_tile(lambda case: case.hopper and not case.tile.swap)
 def test_residual_through_the_ring(backend, case):
-    for paired, sms in ((False, None), (False, 2), (True, 2), (True, 5)):
+    for cluster, sms in ((1, None), (1, 2), (2, 2), (2, 5), (4, None), (4, 5)):
         with torch_jit_ops.options(max_sms=sms):
-            check(backend, case, epilogue=Epilogue(None, torch.bfloat16), paired=paired)
+            check(backend, case, epilogue=Epilogue(None, torch.bfloat16), cluster=cluster)
 
 
 def hopper_choice(rows, cols, **order):
@@ -105,8 +106,8 @@ def test_held_results_are_stored_however_few_the_steps(tile):
 @pytest.mark.parametrize("tile", [(8, 64), (16, 128), (32, 64), (96, 128), (128, 160)], ids=str)
 def test_transposed_operands_may_end_anywhere_in_a_box(tile):
     layouts = "padded_transposed", "padded"
-    for paired, extent in itertools.product((False, True), (2, 7, 8, 9, 31, 33, 56, 64, 65, 100, 129, 200)):
-        with forced(hopper_choice(*tile, paired=paired, across=True)):
+    for cluster, extent in itertools.product((1, 2, 4), (2, 7, 8, 9, 31, 33, 56, 64, 65, 100, 129, 200)):
+        with forced(hopper_choice(*tile, cluster=cluster, across=cluster)):
             checked.gemm(*checked.operands(extent, 8 * -(-extent // 8) + 64, 300, torch.bfloat16, "cuda", layouts))
 
 

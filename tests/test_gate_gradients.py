@@ -38,6 +38,6 @@ def test_both_gradients_are_right(backend, dtype, shape, layouts):
     "case", [x for x in HOPPER if x.dtype == torch.bfloat16 and x.tile.rows == 128 and x.tile.cols % 32 == 0], ids=str
 )
 def test_gate_and_up_come_through_the_ring(case):
-    for paired, sms in ((False, 2), (True, 5)):
-        with forced(Choice(case.tile, paired=paired)), torch_jit_ops.options(max_sms=sms):
+    for cluster, sms in ((1, 2), (2, 5), (4, 9)):
+        with forced(Choice(case.tile, cluster=cluster)), torch_jit_ops.options(max_sms=sms):
             check(300, 2 * case.tile.cols + 24, 2600, torch.bfloat16, "cuda")

@@ -193,15 +193,15 @@ def test_masked_results_that_overlap_each_other_are_refused():
 @pytest.mark.parametrize(
     "case", [x for x in HOPPER if x.allows(transposed=True, plain=False) and not (x.quantizes or x.planes)], ids=str
 )
-@pytest.mark.parametrize(("along_k", "paired"), [(False, False), (False, True), (True, False)])
-def test_every_hopper_tile_serves_groups(case, along_k, paired):
+@pytest.mark.parametrize(("along_k", "cluster"), [(False, 1), (False, 2), (True, 1)])
+def test_every_hopper_tile_serves_groups(case, along_k, cluster):
     fp8, offsets = case.fp8, ends_of([5, 0, 129, 700, 64, 200], "cuda")
     a = randn(1104, 304, device="cuda")
     a, b = (a.t(), randn(1104, 400, device="cuda")) if along_k else (a, randn(6, 400, 304, device="cuda").mT)
     (a, a_scale, real_a), (b, b_scale, real_b) = (
         (in_fp8(a, (1, 128)), in_fp8(b, (128, 128))) if fp8 else [(x, None, x) for x in (a, b)]
     )
-    with forced(Choice(case.tile, paired=paired)), ops.options(max_sms=5):
+    with forced(Choice(case.tile, cluster=cluster)), ops.options(max_sms=5):
         result = ops.grouped_gemm(a, b, offsets, a_scale, b_scale)
     assert_within(result, expected_groups(real_a, real_b, offsets, fp8=fp8))
 

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import torch_jit_ops
+from torch_jit_ops.planning.tiles import HOPPER_16, Choice
 
 from .support import checked
+from .support.backends import forced, needs_hopper
 from .support.checked import fp8_operand, fp8_weight
 from .support.strategies import Epilogue, normal, same_bits
 
@@ -33,6 +35,12 @@ def test_gemm(backend, m, n, k, layouts, epilogue):
 def test_batch_in_one_block_with_copied_operands(backend):
     with torch_jit_ops.options(max_sms=1, batch_invariant=True):
         checked.gemm(normal((2, 250, 67), BF16, backend.device), normal((2, 67, 248), BF16, backend.device))
+
+
+@needs_hopper
+def test_cluster_of_four_in_which_some_blocks_run_out_of_work():
+    with forced(Choice(HOPPER_16[-1], cluster=4)), torch_jit_ops.options(max_sms=4):
+        checked.gemm(*checked.operands(400, 264, 520, BF16, "cuda"))
 
 
 def test_scaled_gemm_in_one_block(backend):

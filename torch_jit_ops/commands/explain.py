@@ -28,8 +28,9 @@ def run(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     name, shape = args.weight
     print(f"{name} with M = {args.rows} and {SHAPES[name]} = {','.join(map(str, shape))}")
     print(f"target: sm_{target.arch} with {target.sms} SMs")
-    for (tile, ways, paired, *_), time in choices:
-        split = f"K split {ways} ways" if ways > 1 else "K not split" + ", blocks in pairs" * paired
+    for (tile, ways, cluster, *_), time in choices:
+        split = f"K split {ways} ways" if ways > 1 else "K not split"
+        split += f", blocks in clusters of {cluster}" * (cluster > 1)
         print(f"product: tile {tile.rows} x {tile.cols}, {split}, estimated {time:.1f} us by a model of the H100")
     for launch in launches:
         print(f"launch: {launch.variant.kernel.__name__}, grid {' x '.join(map(str, launch.grid))}")

@@ -110,7 +110,7 @@ class Schedule(NamedTuple):
     k: Any
     batch: Any
     band: Any
-    across: Any  # Whether each two columns of a band are visited row by row.
+    across: Any  # Each 2^across columns of a band are visited row by row.
     split: Split | None
     row_tiles: Any  # For groups of rows, the table that `groups` makes. The group is the only batch dimension.
     k_bounds: Any  # For groups along K, where each one starts and ends.

@@ -71,9 +71,10 @@ def locate(schedule: Schedule, index: tl.tensor) -> Work:
     height = min(ceil_div(row_end - top, schedule.tile_m), schedule.band)
     col, row = _divide(tile, height)
     if schedule.across is not None:
-        turns = (schedule.across != 0) & (col | 1 < ceil_div(schedule.n, schedule.tile_n))
-        place = (col & 1) * height + row
-        row, col = tl.where(turns, place >> 1, row), tl.where(turns, col & -2 | place & 1, col)
+        rest = (1 << schedule.across) - 1
+        turns = col | rest < ceil_div(schedule.n, schedule.tile_n)
+        place = (col & rest) * height + row
+        row, col = tl.where(turns, place >> schedule.across, row), tl.where(turns, col & ~rest | place & rest, col)
 
     k_origin, k_start, k_end = index * 0, index * 0, schedule.k
     if schedule.k_bounds is not None:  # An empty group takes one step too.

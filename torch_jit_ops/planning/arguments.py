@@ -35,9 +35,10 @@ def _constants(*values: int) -> tuple[Constant, ...]:
 
 @functools.lru_cache(maxsize=256)  # These come again with each new number of rows.
 def _sizes(
-    n: int, k: int, k_factor: int, batch: tuple[int, ...], band: int, across: bool | None
+    n: int, k: int, k_factor: int, batch: tuple[int, ...], band: int, across: int | None
 ) -> tuple[Int, Int, Any, Int, Any]:
-    return Int(n, 8), Int(k, k_factor), tuple(map(Int, batch)), Int(band), None if across is None else Int(int(across))
+    doublings = None if across is None else Int(across.bit_length() - 1)
+    return Int(n, 8), Int(k, k_factor), tuple(map(Int, batch)), Int(band), doublings
 
 
 def step_depth(problem: Problem, tile: Tile) -> int:

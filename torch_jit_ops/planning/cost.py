@@ -11,9 +11,10 @@ from .tiles import Choice, Tile
 # Microseconds on an H100, fitted together with the tiles' own costs.
 L2_RUN = 8.00e-6  # For a run of memory that is a whole cache line.
 PARTIAL, STRADDLING = 1.67, 2.19  # The same for any other, in those units, and for its reaching into a second line.
-SHARED = 0.38  # A factor on these where a pair of blocks shares the run,
-SCATTERED = 1.64  # and one on b's where pairs share a: the GPU merges reads of one line only from SMs near each other.
-PAIR = 0.25  # To start blocks in pairs.
+SHARED = 0.38  # A factor on these each time that the blocks which share the run double,
+SCATTERED = 1.64  # and one on b's where they share a: the GPU merges reads of one line only from SMs near each other.
+CLUSTER = 0.25  # To start blocks in clusters.
+STRANDED = 12  # SMs that clusters of four leave idle, as none spans two GPCs.
 DRAM_BYTE, RESULT_BYTE = 0.308e-6, 0.275e-6
 UNPAIRED = 1.10  # A factor on these for few rows. Without pairs, they now and then take a third longer.
 MERGE, SHARING_MERGE = 0.94, 0.42  # For a split tile, more if it shares its SM,
@@ -46,7 +47,7 @@ class Freedom(NamedTuple):
     """What a plan may do with its tiles."""
 
     splits: bool
-    pairs: bool
+    clusters: bool
     reorders: bool
 
 
@@ -61,11 +62,12 @@ def _traffic(side: Side, tile_rows: int) -> float:
 
 
 def estimate(tile: Tile, ways: int, extents: Extents, sms: int, freedom: Freedom) -> tuple[float, Choice]:
-    """Microseconds, and the order and pairing that they are for."""
+    """Microseconds, and the order and clusters that they are for."""
     (a, b, depth, batch, size), (step, per_tile, launch) = extents, tile.cost
     m, n = a.rows, b.rows
     tile_rows, tile_cols = -(-m // tile.rows), -(-n // tile.cols)
-    rounds = batch * tile_rows * tile_cols * ways / (sms * tile.resident)
+    count = batch * tile_rows * tile_cols * ways
+    rounds = count / (sms * tile.resident)
     waves, steps = math.ceil(rounds), -(-depth // (tile.depth * ways)) * tile.depth / 128
     serial = (steps * step + per_tile) * (waves - IDLE * (waves - rounds))
     from_dram = batch * ((m + n) * depth * DRAM_BYTE + m * n * max(size, 2) * RESULT_BYTE)
@@ -77,19 +79,27 @@ def estimate(tile: Tile, ways: int, extents: Extents, sms: int, freedom: Freedom
 
     # A wave should take whole rows of a tall product, so that a is read from DRAM once.
     band = TALL_BAND if freedom.reorders and m > n and tile_cols <= BAND.value else BAND.value
-    erratic = freedom.pairs and (tile.rows <= 32 or tile.shares_sm)
+    erratic = freedom.clusters and (tile.rows <= 32 or tile.shares_sm)
     alone = blend(of_a + of_b, from_dram * (UNPAIRED if erratic else 1))
     if ways > 1:
         merge = MERGE + SHARING_MERGE * tile.shares_sm + ways * min(m, tile.rows) * tile.cols * MERGE_ELEMENT
-        return alone + merge, Choice(tile, ways, False, band)
-    height = min(tile_rows, band)
-    from_l2 = with_b = of_a + of_b * (1 - (1 - SHARED) * (height & -2) / height)
-    if tile_rows == 1 or (a.transposed and freedom.reorders):
-        from_l2 = min(with_b, of_a * SHARED + of_b * (SCATTERED if tile_rows > 1 else 1))
-    paired = PAIR + blend(from_l2, from_dram)
-    if freedom.pairs and paired < alone:
-        return paired, Choice(tile, 1, True, band, from_l2 < with_b)
-    return alone, Choice(tile, 1, False, band)
+        return alone + merge, Choice(tile, ways, 1, band)
+    best = alone, Choice(tile, 1, 1, band)
+    if not freedom.clusters:
+        return best
+    height, one_wave = min(tile_rows, band), rounds <= 1 and tile_rows > 1 and freedom.reorders
+    # A single wave lasts as long as its slowest pair, and an odd height leaves some pairs nothing to share.
+    in_pairs = 0 if one_wave and height % 2 else (height & -2) / height
+    clusters = [(2, SHARED, 1 - (1 - SHARED) * in_pairs)]
+    if one_wave and not erratic and count <= (sms - STRANDED) & -4:
+        clusters.append((4, SHARED**2, SHARED**2))
+    for blocks, share_of_a, share_of_b in clusters:
+        from_l2 = with_b = of_a + of_b * share_of_b
+        if tile_rows == 1 or (a.transposed and freedom.reorders):
+            from_l2 = min(with_b, of_a * share_of_a + of_b * (SCATTERED if tile_rows > 1 else 1))
+        if (time := CLUSTER + blend(from_l2, from_dram)) < best[0]:
+            best = time, Choice(tile, 1, blocks, band, blocks if from_l2 < with_b else 1)
+    return best
 
 
 def cheapest(table: Sequence[Tile], extents: Extents, sms: int, freedom: Freedom) -> tuple[Choice, float]:

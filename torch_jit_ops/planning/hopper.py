@@ -107,7 +107,7 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int, overlap
         for spec in filter(None, (problem.residual, problem.up)):
             seen, ones, residual_steps = layouts.mapped(spec, False)
             maps += (TensorMap(seen, (*ones, lane.rows, lane.run // lane.size), lane.run),)
-    cluster = 1 + choice.paired
+    cluster = choice.cluster
     # A split tile ends with a merge, during which the next kernel has time to start.
     prefetch, lead = (48 if shares_sm else 32) * 1024, MAX_EXTENT if overlap.next else 4 if choice.ways == 1 else 1
     ahead = None if problem.groups else prefetch // (tile.cols * tile.depth)
@@ -119,7 +119,7 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int, overlap
         (maps, arguments.product(problem, a, parts, block), schedule, feed),
         maxnreg=80 if problem.quantizes else 128 if shares_sm else 168,  # On average over the warps.
         shared_memory=ring,
-        cluster=2 if choice.paired else None,
+        cluster=cluster if cluster > 1 else None,
         dependent=True,
         SHAPE=shape,
     )

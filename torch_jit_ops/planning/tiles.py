@@ -65,9 +65,9 @@ class Choice(NamedTuple):
 
     tile: Tile
     ways: int = 1
-    paired: bool = False  # Neighbouring blocks share their loads.
+    cluster: int = 1  # Neighbouring blocks that share their loads: 1, 2 or 4.
     band: int = BAND.value  # Rows of tiles that are visited together.
-    across: bool = False  # Neighbours have a in common, and not b.
+    across: int = 1  # Neighbours that have a in common: 1, 2 or 4. Others have b.
 
 
 HOPPER_16 = (

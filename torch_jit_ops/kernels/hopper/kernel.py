@@ -5,10 +5,10 @@
     scales      0 or 1  empty     full, as each thread's copies land
     gather      0 or 2  empty     full, likewise; only when `a` has `sources`
     quantize    0 or 4  arrived   full
-    math        4 each  full      empty, in both blocks of a pair; one or two roles share the tile
+    math        4 each  full      empty, in every block of a cluster; one or two roles share the tile
 
 A tile takes a stage for each step of K, and then those that its residual needs.
-Two blocks may run as a pair. They go through K in step, and TMA sends an operand that they share to both.
+Two or four blocks may run as a cluster. They go through K in step, and take turns to fetch what they share.
 Two math roles that promote their sums also take turns at the tensor cores, through named barriers 10 and 11.
 """
 

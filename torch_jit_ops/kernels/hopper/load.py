@@ -39,6 +39,7 @@ def _boxes(
     stage: tl.tensor,
     barrier: tl.tensor,
     policy: tl.tensor,
+    blocks: tl.tensor,
     OPERAND: gl.constexpr,
     LANE: gl.constexpr,
 ) -> None:
@@ -50,31 +51,46 @@ def _boxes(
         at = ring.coordinates(steps, work, row, depth, LANE.transposed, LANE.windowed, LANE.box_bytes // LANE.run)
         at = at[: len(at) - 1] + (at[len(at) - 1] + i * RUN,)
         if i == 0 or not LANE.transposed or rows > i * RUN:
-            ptx.tma_box(VERB, source, at, stage + (LANE.start + i * LANE.box_bytes), barrier, policy)
+            ptx.tma_box(VERB, source, at, stage + (LANE.start + i * LANE.box_bytes), barrier, policy, blocks)
 
 
 @gluon.jit
 def _copy(
-    shared: tl.tensor, step: tl.tensor, box: tl.tuple, policy: tl.tensor, OPERAND: gl.constexpr, LANE: gl.constexpr
+    share: tl.tensor, step: tl.tensor, box: tl.tuple, policy: tl.tensor, OPERAND: gl.constexpr, LANE: gl.constexpr
 ) -> None:
-    """The blocks of a pair take turns to fetch what they share."""
-    if not shared:
-        _boxes("load", *box, policy, OPERAND, LANE)
-    elif (step ^ gl.program_id(0)) & 1:
-        _boxes("multicast", *box, policy, OPERAND, LANE)
+    if share == 0:
+        _boxes("load", *box, policy, 0, OPERAND, LANE)
+    elif share & 16 << (step & 3):
+        _boxes("multicast", *box, policy, share & 15, OPERAND, LANE)
 
 
 @gluon.jit
-def _shared_operands(schedule: Schedule, feed: Feed, work: Work, count: tl.tensor) -> tl.tuple:
-    """Whether the other block's work has the same a, and whether it has the same b."""
-    same_a, same_b = gl.to_tensor(False), gl.to_tensor(False)
-    if (feed.cluster > 1) & (work.piece ^ 1 < count):
-        other = locate(schedule, work.piece ^ 1)
-        alike = other.first == work.first
+def _share(same: tl.tensor, feed: Feed) -> tl.tensor:
+    """0 for an operand that no other block loads.
+
+    Otherwise the low four bits are the blocks that do, and the next four say in which of every four steps this block
+    fetches it for all of them.
+    """
+    TURNS: gl.constexpr = 0x19500  # The first block's steps. There is a digit for each number of blocks, from 4 down.
+    blocks = ptx.ballot(same) & (1 << feed.cluster) - 1
+    before = ptx.count_ones(blocks & (1 << (gl.program_id(0) & feed.cluster - 1)) - 1)
+    turns = (TURNS >> 4 * ptx.count_ones(blocks) & 15) << before & 15
+    return gl.where(turns == 0, 0, turns << 4 | blocks)
+
+
+@gluon.jit
+def _shares(schedule: Schedule, feed: Feed, work: Work, count: tl.tensor) -> tl.tuple:
+    """Of a and of b. Each thread looks at the work of one block of the cluster."""
+    a_share, b_share = gl.to_tensor(0), gl.to_tensor(0)
+    # Groups along K cannot go in step, and their loop has no registers to spare.
+    if schedule.k_bounds is None and feed.cluster > 1:
+        piece = ring.neighbour(feed, work)
+        other = locate(schedule, min(piece, count - 1))
+        alike = (piece < count) & (other.first == work.first)
         for dim in gl.static_range(len(work.batch)):
             alike &= other.batch[dim] == work.batch[dim]
-        same_a, same_b = alike & (other.row == work.row), alike & (other.col == work.col)
-    return same_a, same_b
+        a_share, b_share = _share(alike & (other.row == work.row), feed), _share(alike & (other.col == work.col), feed)
+    return a_share, b_share
 
 
 @gluon.jit
@@ -90,7 +106,7 @@ def _prefetch(product: Product, schedule: Schedule, feed: Feed, policy: tl.tenso
             for step in range(work.first, min(work.first + feed.prefetch, work.last)):
                 for i in gl.static_range(len(SHAPE.b)):
                     box = feed.b_steps[i], work, work.col, cols, step * schedule.tile_k, step, step
-                    _boxes("prefetch", *box, policy, 1 + i, gl.constexpr(SHAPE.b[i]))
+                    _boxes("prefetch", *box, policy, 0, 1 + i, gl.constexpr(SHAPE.b[i]))
 
 
 @gluon.constexpr_function
@@ -147,7 +163,7 @@ def load(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) 
     at, count = ring.first_position(1, SHAPE), work_count(schedule)
     for index in range(gl.program_id(0), count, gl.num_programs(0)):
         work = locate(schedule, index)
-        same_a, same_b = _shared_operands(schedule, feed, work, count)
+        a_share, b_share = _shares(schedule, feed, work, count)
         rows, cols = _extents(schedule, work, SHAPE)
         a_bytes = rows * (schedule.tile_k * SHAPE.raw.size)
         b_bytes = cols * (schedule.tile_k * SHAPE.b[0].size * len(SHAPE.b))
@@ -167,11 +183,11 @@ def load(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) 
                 ptx.wait(barriers + ring.EMPTY, at.phase)
                 for i in gl.static_range(len(SHAPE.b)):
                     b_box = feed.b_steps[i], work, work.col, cols, b_start + depth, stage, full
-                    _copy(same_b, step, b_box, policy, 1 + i, gl.constexpr(SHAPE.b[i]))
+                    _copy(b_share, step, b_box, policy, 1 + i, gl.constexpr(SHAPE.b[i]))
                 landed = barriers + ring.ARRIVED if product.a.quantize else full
                 if product.a.sources is None:
                     a_box = feed.a_steps, work, work.row, rows, a_start + depth, stage, landed
-                    _copy(same_a, step, a_box, None, 0, gl.constexpr(SHAPE.raw))
+                    _copy(a_share, step, a_box, None, 0, gl.constexpr(SHAPE.raw))
                 if product.a.quantize:
                     ptx.expect(landed, a_bytes)
                 ptx.expect(full, b_bytes if product.a.quantize or product.a.sources is not None else b_bytes + a_bytes)
@@ -181,7 +197,7 @@ def load(product: Product, schedule: Schedule, feed: Feed, SHAPE: gl.constexpr) 
         if SHAPE.residual is not None:
             at = _load_residual(feed, work, at, SHAPE)
     overlap.wait_for_previous(True)  # Whatever waits for a kernel that follows has then waited for both.
-    if feed.cluster > 1:  # The block has to outlive the other's arrivals.
+    if feed.cluster > 1:  # The block has to outlive the others' arrivals.
         for _ in range(SHAPE.stages):
             ptx.wait(ring.barriers(at, SHAPE) + ring.EMPTY, at.phase)
             at = ring.advance(at, SHAPE)

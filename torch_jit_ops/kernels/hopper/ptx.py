@@ -32,6 +32,18 @@ def uniform(value: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
+def ballot(condition: tl.tensor) -> tl.tensor:
+    """A bit for each thread of the warp in which `condition` holds."""
+    text: gl.constexpr = "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}"
+    return _run(text, (condition.to(gl.int32),))
+
+
+@gluon.jit
+def count_ones(bits: tl.tensor) -> tl.tensor:
+    return _run("popc.b32 $0, $1;", (bits,), True)
+
+
+@gluon.jit
 def have_ready(values: tl.tuple) -> None:
     """No instruction. It keeps LLVM from moving the computation of `values` down to their first use."""
     _run("", values)
@@ -210,22 +222,28 @@ def eviction_policy(streams: tl.tensor) -> tl.tensor:
 
 @gluon.constexpr_function
 def _tma(verb: str, rank: int, hinted: bool) -> tuple[str, str]:
-    box = f"[$1, {{{', '.join(f'${4 + rank - i}' for i in range(rank))}}}]"  # PTX lists the innermost first.
-    constraints = "=r,l,r,r,l" + ",r" * rank
+    box = f"[$1, {{{', '.join(f'${5 + rank - i}' for i in range(rank))}}}]"  # PTX lists the innermost first.
+    constraints = "=r,l,r,r,l,h" + ",r" * rank
     hint, policy = ".L2::cache_hint" * hinted, ", $4" * hinted
     if verb == "prefetch":
         return _by_one_thread(f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global{hint} {box}{policy};"), constraints
-    both = verb == "multicast"
+    several = verb == "multicast"
     name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    name += ".multicast::cluster" * both + hint
-    return _by_one_thread(f"{name} [$2], {box}, [$3]{', 3' * both}{policy};"), constraints
+    name += ".multicast::cluster" * several + hint
+    return _by_one_thread(f"{name} [$2], {box}, [$3]{', $5' * several}{policy};"), constraints
 
 
 @gluon.jit
 def tma_box(
-    VERB: gl.constexpr, source: tl.tensor, at: tl.tuple, target: tl.tensor, barrier: tl.tensor, policy: tl.tensor
+    VERB: gl.constexpr,
+    source: tl.tensor,
+    at: tl.tuple,
+    target: tl.tensor,
+    barrier: tl.tensor,
+    policy: tl.tensor,
+    blocks: tl.tensor = 0,
 ) -> None:
-    """ "load" a box, "multicast" it to both blocks of a pair, or "prefetch" it to L2. `policy` may be None."""
+    """ "load" a box, "multicast" it to the mask of `blocks`, or "prefetch" it to L2. `policy` may be None."""
     TEXT: gl.constexpr = _tma(VERB, len(at), policy is not None)
-    operands = (source, target, barrier, source if policy is None else policy) + at
+    operands = (source, target, barrier, source if policy is None else policy, gl.to_tensor(blocks).to(gl.int16)) + at
     gl.inline_asm_elementwise(TEXT[0], TEXT[1], operands, gl.int32, False, 1)

@@ -72,7 +72,7 @@ def init_barriers(product: Product, feed: Feed, SHAPE: gl.constexpr) -> None:
 
 @gluon.jit
 def join(feed: Feed) -> None:
-    """Each role starts here: the other block's barriers have to exist before it is sent anything."""
+    """Each role starts here: the other blocks' barriers have to exist before they are sent anything."""
     if feed.cluster > 1:
         ptx.sync_cluster()
 
@@ -84,14 +84,20 @@ def await_inputs(feed: Feed) -> None:
 
 
 @gluon.jit
+def neighbour(feed: Feed, work: Work) -> tl.tensor:
+    """The piece of work of the block whose rank in the cluster is this thread's number."""
+    return work.piece & -feed.cluster | ptx.thread() & feed.cluster - 1
+
+
+@gluon.jit
 def release_route(first_empty: tl.tensor, feed: Feed, work: Work, count: tl.tensor) -> tl.tuple:
     """The first empty barrier that this thread arrives on, and whether it does.
 
-    Each warp arrives in both blocks of a pair, or twice in its own once the other has run out of work.
+    Each warp arrives in every block of the cluster, and again in its own for each that has run out of work.
     """
-    lane, own = ptx.thread() & 31, gl.program_id(0) & feed.cluster - 1
-    rank = gl.where(work.piece ^ 1 < count, lane & feed.cluster - 1, own)
-    return ptx.in_block(first_empty, rank), lane < feed.cluster
+    piece = neighbour(feed, work)
+    rank = gl.where(piece < count, piece, work.piece) & feed.cluster - 1
+    return ptx.in_block(first_empty, rank), ptx.thread() & 31 < feed.cluster
 
 
 @gluon.jit

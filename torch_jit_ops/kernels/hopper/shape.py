@@ -78,7 +78,7 @@ class Feed(NamedTuple):
     a_steps: Any
     b_steps: Any
     residual_steps: Any
-    cluster: Any  # 1, or 2 where neighbouring blocks share their loads.
+    cluster: Any  # 1, or 2 or 4 where neighbouring blocks share their loads.
     prefetch: Any  # Steps of b to ask L2 for while the previous kernel ends.
     lead: Any  # The next kernel may start before this many last steps are loaded.
     streams: Any  # Whether b is read once, so that L2 need not keep it.
