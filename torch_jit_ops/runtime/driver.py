@@ -192,6 +192,7 @@ _MAP_TYPES = {
     4: int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32),
     8: int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT64),
 }
+_SIZES = [struct.Struct(f"{rank}Q").pack for rank in range(6)]
 _EVERY_ELEMENT = array("I", [1] * 5).tobytes()  # For a map of any rank.
 _NOT_INTERLEAVED = int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE)
 _PROMOTION = int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B)  # 256 measured 1 to 4% slower.
@@ -207,10 +208,11 @@ def _encoder() -> Callable[..., int]:
     return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
 
 
-@functools.lru_cache(maxsize=256)
-def _steps(strides: tuple[int, ...], size: int) -> bytes:
-    """The strides as the driver takes them: in bytes, from the second innermost on."""
-    return array("Q", [stride * size for stride in strides[-2::-1] or (0,)]).tobytes()
+@functools.lru_cache(maxsize=1024)  # These come again with each new number of rows.
+def _form(strides: tuple[int, ...], size: int, box: tuple[int, ...], mode: int) -> tuple[Any, ...]:
+    """The encoder's arguments after the sizes. Dimensions go from the innermost on, which has no stride."""
+    steps = array("Q", [stride * size for stride in strides[-2::-1] or (0,)]).tobytes()
+    return steps, array("I", box[::-1]).tobytes(), _EVERY_ELEMENT, _NOT_INTERLEAVED, mode, _PROMOTION, _ZERO_FILL
 
 
 @functools.cache
@@ -226,20 +228,8 @@ def encode_map(at: int, value: TensorMap, compiled: tuple[list[int], int]) -> No
     tensor, block, swizzle, tf32 = value
     box, mode = compiled if swizzle is None else (block, SWIZZLES.index(swizzle))
     shape, strides, size = tensor.shape, tensor.strides, tensor.dtype.itemsize
-    if status := _encoder()(
-        ctypes.c_void_p(at),
-        _TF32 if tf32 else _MAP_TYPES[size],
-        len(shape),
-        _SOME_ADDRESS,
-        struct.pack("Q" * len(shape), *shape[::-1]),
-        _steps(strides, size),
-        struct.pack("I" * len(shape), *box[::-1]),
-        _EVERY_ELEMENT,
-        _NOT_INTERLEAVED,
-        mode,
-        _PROMOTION,
-        _ZERO_FILL,
-    ):
+    rank, kind, form = len(shape), _TF32 if tf32 else _MAP_TYPES[size], _form(strides, size, tuple(box), mode)
+    if status := _encoder()(ctypes.c_void_p(at), kind, rank, _SOME_ADDRESS, _SIZES[rank](*shape[::-1]), *form):
         check((cuda.CUresult(status),))
     if (shape[0] - 1) * strides[0] * size >= SMALL_TENSOR:  # The first dimension mostly settles it.
         return
