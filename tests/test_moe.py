@@ -83,6 +83,14 @@ def test_the_sort_gives_each_pair_a_row_among_its_expert_s(backend, pairs):
     assert ends.tolist() == [int(((ids >= 0) & (ids <= expert)).sum()) for expert in range(3)]
 
 
+@pytest.mark.parametrize(("tokens", "experts"), [(85, 3), (86, 3), (1500, 3), (5, 128), (5, 256), (5, 257)])
+def test_many_pairs_or_many_experts(backend, tokens, experts):
+    args = layer(backend.device, tokens, experts, 3, 16, 8, dtype=torch.float16)
+    args[1][0] = torch.tensor([0, experts - 1, experts])
+    biases = [randn(*w.shape[:2], device=backend.device, dtype=torch.float16) for w in args[3:]]
+    assert_within(ops.moe(*args, None, None, *biases), bounded_moe(*args, *biases, "swiglu"))
+
+
 @pytest.mark.parametrize("gate", GATES)
 @pytest.mark.parametrize("recorded", [False, True])
 def test_clamped_and_interleaved_gates(backend, gate, recorded):

@@ -31,10 +31,10 @@ def _ends(bounds: Bounds, groups: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _fill_table(table: Table, bounds: Bounds, starts: tl.tensor, ends: tl.tensor, groups: tl.tensor) -> None:
+def fill_table(table: Table, count: tl.tensor, starts: tl.tensor, ends: tl.tensor, groups: tl.tensor) -> None:
     if table.tile_m is None:
-        tl.store(table.data + 2 * groups, starts, mask=groups < bounds.count)
-        tl.store(table.data + 2 * groups + 1, ends, mask=groups < bounds.count)
+        tl.store(table.data + 2 * groups, starts, mask=groups < count)
+        tl.store(table.data + 2 * groups + 1, ends, mask=groups < count)
     else:
         counts = ceil_div(ends - starts, table.tile_m)
         before = tl.cumsum(counts, 0) - counts
@@ -55,7 +55,7 @@ def fill_tables(bounds: Bounds, tables: tl.tuple, GROUPS: tl.constexpr) -> None:
     starts = _ends(bounds, groups - 1) if bounds.cumulative else groups * 0
     ends = tl.where(groups < bounds.count, ends, starts)
     for i in tl.static_range(len([0 for _ in tables])):
-        _fill_table(tables[i], bounds, starts, ends, groups)
+        fill_table(tables[i], bounds.count, starts, ends, groups)
 
 
 @triton.jit

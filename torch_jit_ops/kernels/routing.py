@@ -9,7 +9,7 @@ from . import overlap
 from .arguments import Bounds, Matrix, Schedule
 from .epilogue import store
 from .fp8 import quantize_rows
-from .groups import fill_tables
+from .groups import fill_table, fill_tables
 from .schedule import cells, inside, locate
 
 
@@ -34,6 +34,8 @@ def sort_pairs(
     ends: tl.tensor,
     count: tl.tensor,
     experts: tl.tensor,
+    tables: tl.tuple,
+    GROUPS: tl.constexpr,
     TOP_K: tl.constexpr,
     FLAT: tl.constexpr,
     AT_ONCE: tl.constexpr,
@@ -42,11 +44,20 @@ def sort_pairs(
     """A counting sort without atomics: each block places one expert's pairs, and the last the invalid ones.
 
     An expert's pairs are ordered by their number modulo `AT_ONCE` first, so that one scan is enough.
-    `sources`, if given, receives the token at each position.
+    `sources`, if given, receives the token at each position. With `GROUPS`, one more block fills the products' tables,
+    which saves a launch. There are then at most `AT_ONCE` pairs.
     """
     overlap.wait_for_previous(DEPENDENT)
     overlap.let_next_start(DEPENDENT)
     expert, lanes = tl.program_id(0), tl.arange(0, AT_ONCE)
+    if GROUPS is not None:  # noqa: SIM102
+        if expert > experts:
+            named = _experts_of(ids, lanes, count, None if FLAT else TOP_K, experts)
+            sizes = tl.histogram(named, GROUPS, named < experts)
+            after = tl.cumsum(sizes, 0)
+            for i in tl.static_range(len([0 for _ in tables])):
+                fill_table(tables[i], experts, after - sizes, after, tl.arange(0, GROUPS))
+            return
     earlier, mine = lanes * 0, lanes * 0
     for first in tl.range(0, count, AT_ONCE, loop_unroll_factor=2):
         chosen = _experts_of(ids, first + lanes, count, None if FLAT else TOP_K, experts)
@@ -133,12 +144,13 @@ def combine_pairs(
     overlap.wait_for_previous(DEPENDENT)
     overlap.let_next_start(DEPENDENT)
     total = tl.zeros((schedule.tile_m, schedule.tile_n), SUM)
+    # Rows are read once, and must not push those that the product has just written out of L2.
     for first in range(0, TOP_K, 8):  # Eight rows are in flight at once.
         for ahead in tl.static_range(min(TOP_K, 8)):
             present = (tokens < schedule.m) & (first + ahead < TOP_K)
             position = tl.load(positions + tokens * TOP_K + first + ahead, mask=present, other=-1)
             mask = (position >= 0)[:, None] & (cols < schedule.n)[None, :]
-            values = tl.load(cells(y, work, position, cols), mask=mask, other=0).to(SUM)
+            values = tl.load(cells(y, work, position, cols), mask=mask, other=0, eviction_policy="evict_first").to(SUM)
             if weights is not None:
                 values *= _pair_weights(weights, tokens, first + ahead, position >= 0, SUM)
             total += values

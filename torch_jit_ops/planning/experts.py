@@ -1,4 +1,4 @@
-"""A whole expert layer in five launches: sort, arrange, two grouped products, combine."""
+"""A whole expert layer in four or five launches: sort, perhaps arrange, two grouped products, combine."""
 
 import torch
 
@@ -41,9 +41,9 @@ def plan_experts(
     middle, results = _pair_rows(x, pairs, inner, fp8), _pair_rows(x, pairs, hidden, False).values
     first = Problem(middle.values, a, up, None, activation, gate, groups, sources, middle.scale, x.dtype)
     products = plan_product(first) + plan_product(Problem(results, middle, (down,), groups=groups))
-    return [
-        routing.sort(ids, positions, ends, sources),
-        groups.arrange() if sources else routing.scatter(x, None, positions, a, groups),
-        *products,
-        routing.combine(results, weights, positions, out),
-    ]
+    if sources and max(pairs, experts) <= routing.FEW:
+        before = [routing.sort(ids, positions, ends, sources, groups)]
+    else:
+        arrange = groups.arrange() if sources else routing.scatter(x, None, positions, a, groups)
+        before = [routing.sort(ids, positions, ends, sources), arrange]
+    return [*before, *products, routing.combine(results, weights, positions, out)]

@@ -7,17 +7,30 @@ from .copies import elementwise_schedule
 from .groups import Groups
 from .problem import BLOCK, Factor
 
+FEW = 256  # Pairs or experts. Beyond either, the sort's histogram takes longer than a launch of its own for the tables.
 
-def sort(ids: TensorSpec, positions: TensorSpec, ends: TensorSpec, sources: TensorSpec | None = None) -> Launch:
-    """`positions` is contiguous and shaped like `ids`, and `ends` has an entry for each expert."""
+
+def sort(
+    ids: TensorSpec,
+    positions: TensorSpec,
+    ends: TensorSpec,
+    sources: TensorSpec | None = None,
+    groups: Groups | None = None,
+) -> Launch:
+    """`positions` is contiguous and shaped like `ids`, and `ends` has an entry for each expert.
+
+    With `groups`, it also fills their tables, so it has to be planned after the products.
+    """
     pairs, dependent = ids.numel(), ids.target.arch >= 90
-    at_once, warps = (256, 2) if pairs <= 256 else (4096, 16)
+    at_once, warps = (FEW, 4) if pairs <= FEW else (4096, 16 if ids.target.gfx else 32)  # 1,024 threads.
+    _, tables, width = groups.arguments() if groups else (None, None, None)
     return Launch(
         sort_pairs,
-        ends.shape[0] + 1,
-        (layouts.matrix(ids), positions, sources, ends, Int(pairs, 2), Int(ends.shape[0])),
+        ends.shape[0] + 1 + (groups is not None),
+        (layouts.matrix(ids), positions, sources, ends, Int(pairs, 2), Int(ends.shape[0]), tables),
         num_warps=warps,
         dependent=dependent,
+        GROUPS=width,
         TOP_K=max(ids.shape[1], 1),
         FLAT=ids.strides == (ids.shape[1], 1),
         AT_ONCE=at_once,
