@@ -105,6 +105,24 @@ def _settle(
 
 
 @gluon.jit
+def _merge(chunks: tl.tuple, schedule: Schedule, work: Work, ROLE: gl.constexpr, SHAPE: gl.constexpr) -> tl.tuple:
+    """Sums go through memory in the order of their registers, so that a thread moves 16 bytes at once."""
+    FLAT: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
+    EIGHTS: gl.constexpr = SHAPE.chunk // 8
+    offsets, flat, merged = gl.arange(0, 64 * SHAPE.chunk, FLAT), (), ()
+    for i in gl.static_range(len(chunks)):
+        ordered = chunks[i].reshape(4, 2, 8, EIGHTS, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(64 * SHAPE.chunk)
+        flat += (gl.convert_layout(ordered, FLAT, assert_trivial=True),)
+    rows = offsets // 512 * 8 if SHAPE.swap else offsets // 128 % 4 * 16 + offsets // 16 % 8
+    wanted = work.row + place(SHAPE, ROLE, 0)[0] + rows < work.row_end
+    flat, complete = merge(flat, offsets, wanted, schedule.split, work, ROLE, SHAPE.roles, 128)
+    for i in gl.static_range(len(chunks)):
+        chunk = flat[i].reshape(EIGHTS, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, SHAPE.chunk)
+        merged += (gl.convert_layout(chunk, chunks[i].type.layout, assert_trivial=True),)
+    return merged, complete
+
+
+@gluon.jit
 def write(
     chunks: tl.tuple,
     terms: tl.tuple,
@@ -119,17 +137,13 @@ def write(
     SHAPE: gl.constexpr,
 ) -> tl.tuple:
     """Finish a role's share of a tile. Return its place in the ring, and its outbox."""
-    if SHAPE.swap:
-        chunks = [gl.permute(chunk, (1, 0)) for chunk in chunks]
     if SHAPE.in_planes:
         chunks = _settle(chunks, product, schedule, work, ROLE, SHAPE)
-    if schedule.split is None:
+    complete = True
+    if schedule.split is not None:
+        chunks, complete = _merge(chunks, schedule, work, ROLE, SHAPE)
+    if SHAPE.swap:
+        chunks = [gl.permute(chunk, (1, 0)) for chunk in chunks]
+    if complete:
         at, outbox = _write(chunks, terms, at, route, product, staging, outbox, schedule, work, ROLE, SHAPE)
-    else:
-        rows, cols = indices(chunks[0], 0, 0)
-        wanted = work.row + place(SHAPE, ROLE, 0)[0] + rows < work.row_end
-        offsets = rows[:, None] * chunks[0].shape[1] + cols[None, :]
-        chunks, complete = merge(chunks, offsets, wanted[:, None], schedule.split, work, ROLE, SHAPE.roles, 128)
-        if complete:
-            at, outbox = _write(chunks, terms, at, route, product, staging, outbox, schedule, work, ROLE, SHAPE)
     return at, outbox
