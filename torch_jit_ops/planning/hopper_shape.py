@@ -77,7 +77,7 @@ def _staging(tile: HopperTile, right: int, results: Results) -> tuple[int, int]:
     # The largest stages leave less room.
     each = (128 if tile.swap and tile.cols == 256 else 256) // max(results.size, 2)
     chunk = math.gcd(right, each // 2)
-    return chunk, 0 if tile.rows < 64 else min(each // chunk, 4)
+    return chunk, 0 if tile.rows < 64 else min(each // chunk, 2 if tile.rows * tile.cols > 160 * 256 else 4)
 
 
 def _lanes(tile: HopperTile, a: Source, b: tuple[Source, ...], windowed: bool) -> tuple[list[Lane], int]:
@@ -161,7 +161,7 @@ def shape_of(
         in_planes=a.in_planes,
         blocks=blocks,
         ahead=int(ahead),
-        turns=bool(promoted) and tile.roles == 2 and not ahead,
+        turns=bool(promoted) and tile.roles == 2 and (not ahead or blocks * len(promoted) == 2),
         stages=min(room // (stage_bytes + scale_bytes + BARRIER_BYTES.value), _MAX_STAGES),
         stage_bytes=stage_bytes,
         scale_bytes=scale_bytes,

@@ -98,10 +98,11 @@ def _scales(
 
 
 @gluon.jit
-def _scales_of(
-    area: tl.tensor, BLOCK: gl.constexpr, X: gl.constexpr, ROLE: gl.constexpr, SHAPE: gl.constexpr
-) -> tl.tuple:
-    """For each chunk of the instruction `X`, the scales on its left and on its right."""
+def _scales_of(at: ring.Position, UNIT: gl.constexpr, ROLE: gl.constexpr, SHAPE: gl.constexpr) -> tl.tuple:
+    """For each chunk of a step's product number `UNIT`, the scales on its left and on its right."""
+    BLOCK: gl.constexpr = UNIT // len(SHAPE.promoted)
+    X: gl.constexpr = SHAPE.promoted[UNIT % len(SHAPE.promoted)]
+    area = ring.scales(at, SHAPE)
     left, pairs = _scales(area, BLOCK, X.top + ROLE * SHAPE.share, SHAPE.chunk, 0, gl.constexpr(X.left)), ()
     for j in gl.static_range(gl.constexpr(X.count)):
         pairs += ((left, _scales(area, BLOCK, X.start + j * SHAPE.chunk, SHAPE.chunk, 1, gl.constexpr(X.right))),)
@@ -136,29 +137,31 @@ def multiply_promoted(
     """
     EACH: gl.constexpr = len(SHAPE.promoted)
     UNITS: gl.constexpr = SHAPE.blocks * EACH
+    AT_ONCE: gl.constexpr = SHAPE.ahead == 1 and UNITS == 2  # The step's products start together, in one turn.
     base, full = wgmma.base_of(ring.tiles(at, SHAPE)), gl.to_tensor(0)
     for step in range(work.first, work.last):
         ptx.wait_unless(full, ring.barriers(at, SHAPE) + ring.FULL, at.phase)
         _prepare_stage(product, schedule, work, step, at, SHAPE)
-        after, started = ring.advance(at, SHAPE), ()
+        after, started, scales = ring.advance(at, SHAPE), (), ()
+        for unit in gl.static_range(UNITS * AT_ONCE):  # Otherwise ptxas waits for these in the middle of a product.
+            scales += (_scales_of(at, unit, ROLE, SHAPE),)
         for unit in gl.static_range(UNITS):
             for later in gl.static_range(len(started), min(unit + SHAPE.ahead + 1, UNITS)):
                 if later > SHAPE.ahead:  # Never waits, but its branch keeps ptxas from moving the additions below.
                     ptx.wait(ring.barriers(at, SHAPE) + ring.FULL, at.phase)
-                if SHAPE.turns:
+                if SHAPE.turns and (later == 0 or not AT_ONCE):
                     ptx.turn("sync", ROLE)
                 started += (wgmma.start_promoted(base, later // EACH, later % EACH, ROLE, SHAPE),)
-                if SHAPE.turns:
+                if SHAPE.turns and (later == 1 or not AT_ONCE):
                     ptx.turn("arrive", 1 - ROLE)
-            scales = _scales_of(
-                ring.scales(at, SHAPE), unit // EACH, gl.constexpr(SHAPE.promoted[unit % EACH]), ROLE, SHAPE
-            )
+            if not AT_ONCE:
+                scales += (_scales_of(at, unit, ROLE, SHAPE),)
             if unit == UNITS - 1:
                 base = ptx.pinned(wgmma.base_of(ring.tiles(after, SHAPE)))
                 full = ptx.has_passed(ring.barriers(after, SHAPE) + ring.FULL, after.phase)
             chunks = wgmma.finish(started[unit], len(started) - unit - 1)
             if unit == UNITS - 1:
                 ring.release(route, at.stage, True)
-            totals = _add_scaled(totals, chunks, scales, SHAPE.promoted[unit % EACH].first)
+            totals = _add_scaled(totals, chunks, scales[unit], SHAPE.promoted[unit % EACH].first)
         at = after
     return totals, at
