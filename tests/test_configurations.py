@@ -80,6 +80,11 @@ def test_residual_through_the_ring(backend, case):
             check(backend, case, epilogue=Epilogue(None, torch.bfloat16), cluster=cluster)
 
 
+@each_tile(lambda case: case.hopper and (case.tile.rows, case.tile.cols) == (128, 64))
+def test_blocks_in_order(backend, case):
+    check(backend, case, in_order=True)
+
+
 def hopper_choice(rows, cols, **order):
     return Choice(next(tile for tile in HOPPER_16 if (tile.rows, tile.cols) == (rows, cols)), **order)
 

@@ -1,7 +1,7 @@
 """The cost model: an estimate of each candidate's time, from the problem's extents alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..kernels.groups import BAND
@@ -14,11 +14,10 @@ PARTIAL, STRADDLING = 1.67, 2.19  # The same for any other, in those units, and 
 SHARED = 0.38  # A factor on these each time that the blocks which share the run double,
 SCATTERED = 1.64  # and one on b's where they share a: the GPU merges reads of one line only from SMs near each other.
 CLUSTER = 0.25  # To start blocks in clusters.
+ORDER_PAYS = 12  # A shorter product loses more by starting late than it gains.
 STRANDED = 12  # SMs that clusters of four leave idle, as none spans two GPCs.
 DRAM_BYTE, RESULT_BYTE = 0.308e-6, 0.275e-6
 UNPAIRED = 1.10  # A factor on these for few rows. Without pairs, they now and then take a third longer.
-MERGE, SHARING_MERGE = 0.94, 0.42  # For a split tile, more if it shares its SM,
-MERGE_ELEMENT = 0.203e-3  # and for each element of each of its pieces.
 IDLE = 0.27  # The share of an idle SM's time that the others gain, through power and bandwidth.
 
 MAX_WAYS = 32
@@ -82,8 +81,8 @@ def estimate(tile: Tile, ways: int, extents: Extents, sms: int, freedom: Freedom
     erratic = freedom.clusters and (tile.rows <= 32 or tile.shares_sm)
     alone = blend(of_a + of_b, from_dram * (UNPAIRED if erratic else 1))
     if ways > 1:
-        merge = MERGE + SHARING_MERGE * tile.shares_sm + ways * min(m, tile.rows) * tile.cols * MERGE_ELEMENT
-        return alone + merge, Choice(tile, ways, 1, band)
+        once, each = tile.merge
+        return alone + once + ways * min(m, tile.rows) * tile.cols * each, Choice(tile, ways, 1, band)
     best = alone, Choice(tile, 1, 1, band)
     if not freedom.clusters:
         return best
@@ -99,28 +98,41 @@ def estimate(tile: Tile, ways: int, extents: Extents, sms: int, freedom: Freedom
             from_l2 = min(with_b, of_a * share_of_a + of_b * (SCATTERED if tile_rows > 1 else 1))
         if (time := CLUSTER + blend(from_l2, from_dram)) < best[0]:
             best = time, Choice(tile, 1, blocks, band, blocks if from_l2 < with_b else 1)
+    # Blocks that start early take whichever SM is free. Where L2 has much to merge, order gains more than pairs do.
+    time, chosen = best
+    merges = one_wave and tile_rows >= 4 and tile.rows * tile.cols <= 128 * 96 and time > ORDER_PAYS
+    if merges and chosen.cluster < 4 and chosen.across == 1:
+        return time, Choice(tile, 1, 1, band, in_order=True)
     return best
+
+
+def _options(table: Sequence[Tile], extents: Extents, sms: int, splits: bool) -> Iterator[tuple[float, int, int]]:
+    """A time that its estimate cannot be under, a tile's number, and into how many pieces it is cut."""
+    (m, *_), (n, *_), depth, batch, size = extents
+    from_dram = (batch * ((m + n) * depth * DRAM_BYTE + m * n * max(size, 2) * RESULT_BYTE)) ** 4
+    for index, tile in enumerate(table):
+        count, room = batch * -(-m // tile.rows) * -(-n // tile.cols), sms * tile.resident
+        step, per_tile, launch = tile.cost
+        work = step * depth / 128
+        serial = (count / room * IDLE + -(-count // room) * (1 - IDLE)) * (work + per_tile)
+        yield launch + (serial**4 + from_dram) ** 0.25, index, 1
+        # Split at most far enough to fill the SMs, and less far where merging would cost more than it gains.
+        most = min(room, Counters.SIZE // 2) // count
+        if most > 1 and splits and depth >= 1024 and (tile.rows * tile.cols).bit_count() == 1:
+            once, each = tile.merge
+            piece = min(m, tile.rows) * tile.cols * each
+            ways = max(2, min(most, depth // 512, MAX_WAYS, round(math.sqrt(work / piece))))
+            yield launch + once + ways * piece + ((work / ways * (1 - IDLE)) ** 4 + from_dram) ** 0.25, index, ways
 
 
 def cheapest(table: Sequence[Tile], extents: Extents, sms: int, freedom: Freedom) -> tuple[Choice, float]:
     """The best choice among the tiles of `table`, and its estimate."""
-    ((m, *_), (n, *_), depth, batch, size), best, least = extents, None, math.inf
-    from_dram = batch * ((m + n) * depth * DRAM_BYTE + m * n * max(size, 2) * RESULT_BYTE)
-    for tile in table:
-        count, room = batch * -(-m // tile.rows) * -(-n // tile.cols), sms * tile.resident
-        step, per_tile, launch = tile.cost
-        serial = (count / room * IDLE + -(-count // room) * (1 - IDLE)) * (step * depth / 128 + per_tile)
-        if launch + (serial**4 + from_dram**4) ** 0.25 < least:  # No estimate of this tile can be lower.
-            time, chosen = estimate(tile, 1, extents, sms, freedom)
-            if time < least:
-                best, least = chosen, time
-        # Split at most far enough to fill the SMs, and less far where merging would cost more than it gains.
-        most = min(room, Counters.SIZE // 2) // count
-        if most > 1 and freedom.splits and depth >= 1024 and (tile.rows * tile.cols).bit_count() == 1:
-            gain = depth / 128 * tile.cost.step / (min(m, tile.rows) * tile.cols * MERGE_ELEMENT)
-            ways = max(2, min(most, depth // 512, MAX_WAYS, round(math.sqrt(gain))))
-            time, chosen = estimate(tile, ways, extents, sms, freedom)
-            if time < least:
-                best, least = chosen, time
+    best, least = None, math.inf
+    for bound, index, ways in sorted(_options(table, extents, sms, freedom.splits)):
+        if bound >= least:
+            break
+        time, chosen = estimate(table[index], ways, extents, sms, freedom)
+        if time < least:
+            best, least = chosen, time
     assert best is not None
     return best, least

@@ -109,7 +109,8 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int, overlap
             maps += (TensorMap(seen, (*ones, lane.rows, lane.run // lane.size), lane.run),)
     cluster = choice.cluster
     # A split tile ends with a merge, during which the next kernel has time to start.
-    prefetch, lead = (48 if shares_sm else 32) * 1024, MAX_EXTENT if overlap.next else 4 if choice.ways == 1 else 1
+    lead = MAX_EXTENT if overlap.next else 0 if choice.in_order else 4 if choice.ways == 1 else 1
+    prefetch = (48 if shares_sm else 32) * 1024
     ahead = None if problem.groups else prefetch // (tile.cols * tile.depth)
     feed = _feed(view.steps, b_steps, residual_steps, cluster, ahead, lead, _streams(problem), overlap.previous)
     a = arguments.operand(problem.a, problem.sources is not None, problem.quantizes, problem.sources)

@@ -31,6 +31,11 @@ class Tile:
         """Whether b is the tensor cores' left operand, which takes at least 64 rows."""
         return self.rows < 64 <= self.cols
 
+    @property
+    def merge(self) -> tuple[float, float]:
+        """What it costs to join the pieces of a split tile: once, and for each element of each piece."""
+        return 0.94, 0.203e-3
+
 
 @dataclass(frozen=True, eq=False)
 class HopperTile(Tile):
@@ -38,6 +43,10 @@ class HopperTile(Tile):
     def swap(self) -> bool:
         """Also for any height that is not whole instructions: the right operand may have any multiple of 8 rows."""
         return self.rows not in (64, 128)
+
+    @property
+    def merge(self) -> tuple[float, float]:
+        return (1.2 if self.rows >= 64 else 0.6 if self.shares_sm else 0.4), 0.09e-3
 
     @property
     def roles(self) -> int:
@@ -68,6 +77,7 @@ class Choice(NamedTuple):
     cluster: int = 1  # Neighbouring blocks that share their loads: 1, 2 or 4.
     band: int = BAND.value  # Rows of tiles that are visited together.
     across: int = 1  # Neighbours that have a in common: 1, 2 or 4. Others have b.
+    in_order: bool = False  # The next kernel waits for this one's end, so that its blocks are placed in order.
 
 
 HOPPER_16 = (
@@ -85,7 +95,7 @@ HOPPER_16 = (
     HopperTile(64, 64, Cost(0.219, 0.81, 0.74), shares_sm=True),
     HopperTile(64, 96, Cost(0.175, 0.33, 1.69), 256),
     HopperTile(64, 128, Cost(0.225, 0.42, 1.69)),
-    HopperTile(96, 64, Cost(0.167, 0.35, 1.69)),
+    HopperTile(96, 64, Cost(0.178, 0.35, 1.69)),
     HopperTile(128, 64, Cost(0.205, 0.38, 1.69)),
     HopperTile(128, 80, Cost(0.214, 1.00, 1.69)),
     HopperTile(128, 96, Cost(0.262, 0.75, 1.69)),
@@ -94,37 +104,41 @@ HOPPER_16 = (
     HopperTile(128, 160, Cost(0.412, 0.78, 1.69)),
     HopperTile(128, 176, Cost(0.452, 1.11, 1.69)),
     HopperTile(128, 192, Cost(0.483, 1.04, 1.69)),
-    HopperTile(128, 224, Cost(0.557, 0.89, 1.69)),
+    HopperTile(128, 224, Cost(0.563, 0.89, 1.69)),
     HopperTile(128, 256, Cost(0.632, 0.77, 1.69)),
     HopperTile(80, 128, Cost(0.269, 0.41, 1.69)),
     HopperTile(96, 128, Cost(0.264, 0.78, 1.69)),
     HopperTile(144, 128, Cost(0.385, 0.77, 1.69)),
     HopperTile(160, 128, Cost(0.421, 0.75, 1.69)),
+    HopperTile(176, 128, Cost(0.452, 0.90, 1.69)),
+    HopperTile(192, 128, Cost(0.485, 0.95, 1.69)),
     HopperTile(208, 128, Cost(0.523, 1.04, 1.69)),
     HopperTile(224, 128, Cost(0.556, 1.02, 1.69)),
     HopperTile(240, 128, Cost(0.621, 0.84, 1.69)),
     HopperTile(256, 128, Cost(0.648, 0.93, 1.69)),
     HopperTile(144, 256, Cost(0.706, 1.53, 1.69)),
     HopperTile(160, 256, Cost(0.770, 1.91, 1.69)),
+    HopperTile(176, 256, Cost(0.860, 2.10, 1.69)),
+    HopperTile(192, 256, Cost(0.945, 2.20, 1.69)),
 )
 
 HOPPER_8 = (
     HopperTile(8, 64, Cost(0.102, 0.24, 1.69), 256),
-    HopperTile(16, 64, Cost(0.102, 0.24, 1.69), 256),
-    HopperTile(32, 64, Cost(0.151, 0.31, 1.69), 256),
+    HopperTile(16, 64, Cost(0.101, 0.24, 1.69), 256),
+    HopperTile(32, 64, Cost(0.153, 0.31, 1.69), 256),
     HopperTile(8, 64, Cost(0.116, 0.77, 0.74), 256, shares_sm=True),
     HopperTile(16, 64, Cost(0.116, 0.77, 0.74), 256, shares_sm=True),
     HopperTile(32, 64, Cost(0.143, 0.77, 0.74), 256, shares_sm=True),
     HopperTile(8, 128, Cost(0.210, 0.48, 1.69), 256),
     HopperTile(16, 128, Cost(0.210, 0.48, 1.69), 256),
     HopperTile(32, 128, Cost(0.263, 0.38, 1.69), 256),
-    HopperTile(64, 32, Cost(0.108, 0.58, 1.69), 256),
-    HopperTile(64, 48, Cost(0.153, 0.33, 1.69), 256),
-    HopperTile(64, 64, Cost(0.174, 0.26, 1.69), 256),
-    HopperTile(64, 96, Cost(0.220, 0.36, 1.69), 256),
-    HopperTile(64, 128, Cost(0.258, 0.50, 1.69), 256),
-    HopperTile(128, 64, Cost(0.259, 0.62, 1.69), 256),
-    HopperTile(128, 96, Cost(0.336, 0.58, 1.69), 256),
+    HopperTile(64, 32, Cost(0.106, 0.58, 1.69), 256),
+    HopperTile(64, 48, Cost(0.151, 0.33, 1.69), 256),
+    HopperTile(64, 64, Cost(0.172, 0.26, 1.69), 256),
+    HopperTile(64, 96, Cost(0.223, 0.36, 1.69), 256),
+    HopperTile(64, 128, Cost(0.255, 0.50, 1.69), 256),
+    HopperTile(128, 64, Cost(0.251, 0.62, 1.69), 256),
+    HopperTile(128, 96, Cost(0.325, 0.58, 1.69), 256),
     HopperTile(128, 128, Cost(0.414, 0.47, 1.69)),
     HopperTile(128, 160, Cost(0.488, 1.01, 1.69)),
     HopperTile(128, 192, Cost(0.537, 1.19, 1.69)),
