@@ -60,16 +60,22 @@ def _traffic(side: Side, tile_rows: int) -> float:
     return count * (PARTIAL + STRADDLING * max(min(run, 2 * rows if transposed else run) - alignment, 0) / 128)
 
 
+def _from_dram(extents: Extents) -> float:
+    """Microseconds to read both operands once and write the result."""
+    a, b, depth, batch, size = extents
+    return batch * ((a.rows + b.rows) * depth * DRAM_BYTE + a.rows * b.rows * max(size, 2) * RESULT_BYTE)
+
+
 def estimate(tile: Tile, ways: int, extents: Extents, sms: int, freedom: Freedom) -> tuple[float, Choice]:
     """Microseconds, and the order and clusters that they are for."""
-    (a, b, depth, batch, size), (step, per_tile, launch) = extents, tile.cost
+    (a, b, depth, batch, _), (step, per_tile, launch) = extents, tile.cost
     m, n = a.rows, b.rows
     tile_rows, tile_cols = -(-m // tile.rows), -(-n // tile.cols)
     count = batch * tile_rows * tile_cols * ways
     rounds = count / (sms * tile.resident)
     waves, steps = math.ceil(rounds), -(-depth // (tile.depth * ways)) * tile.depth / 128
     serial = (steps * step + per_tile) * (waves - IDLE * (waves - rounds))
-    from_dram = batch * ((m + n) * depth * DRAM_BYTE + m * n * max(size, 2) * RESULT_BYTE)
+    from_dram = _from_dram(extents)
     unit = batch * depth / 128 * L2_RUN
     of_a, of_b = _traffic(a, tile.rows) * tile_cols * unit, _traffic(b, tile.cols) * tile_rows * unit
 
@@ -100,16 +106,16 @@ def estimate(tile: Tile, ways: int, extents: Extents, sms: int, freedom: Freedom
             best = time, Choice(tile, 1, blocks, band, blocks if from_l2 < with_b else 1)
     # Blocks that start early take whichever SM is free. Where L2 has much to merge, order gains more than pairs do.
     time, chosen = best
-    merges = one_wave and tile_rows >= 4 and tile.rows * tile.cols <= 128 * 96 and time > ORDER_PAYS
-    if merges and chosen.cluster < 4 and chosen.across == 1:
+    bound_by_l2 = one_wave and tile_rows >= 4 and tile.rows * tile.cols <= 128 * 96 and time > ORDER_PAYS
+    if bound_by_l2 and chosen.cluster < 4 and chosen.across == 1:
         return time, Choice(tile, 1, 1, band, in_order=True)
     return best
 
 
 def _options(table: Sequence[Tile], extents: Extents, sms: int, splits: bool) -> Iterator[tuple[float, int, int]]:
     """A time that its estimate cannot be under, a tile's number, and into how many pieces it is cut."""
-    (m, *_), (n, *_), depth, batch, size = extents
-    from_dram = (batch * ((m + n) * depth * DRAM_BYTE + m * n * max(size, 2) * RESULT_BYTE)) ** 4
+    (m, *_), (n, *_), depth, batch, _ = extents
+    from_dram = _from_dram(extents) ** 4
     for index, tile in enumerate(table):
         count, room = batch * -(-m // tile.rows) * -(-n // tile.cols), sms * tile.resident
         step, per_tile, launch = tile.cost

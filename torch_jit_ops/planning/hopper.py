@@ -108,7 +108,7 @@ def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int, overlap
             seen, ones, residual_steps = layouts.mapped(spec, False)
             maps += (TensorMap(seen, (*ones, lane.rows, lane.run // lane.size), lane.run),)
     cluster = choice.cluster
-    # A split tile ends with a merge, during which the next kernel has time to start.
+    # Steps before the end at which the next kernel may start. A split tile's merge gives it time too.
     lead = MAX_EXTENT if overlap.next else 0 if choice.in_order else 4 if choice.ways == 1 else 1
     prefetch = (48 if shares_sm else 32) * 1024
     ahead = None if problem.groups else prefetch // (tile.cols * tile.depth)

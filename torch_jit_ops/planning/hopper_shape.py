@@ -74,7 +74,7 @@ def _staging(tile: HopperTile, right: int, results: Results) -> tuple[int, int]:
     size = max(results.size, sum(dtype.itemsize for dtype in results.residuals))
     if (tile.rows, tile.cols, right, size) == (128, 128, 128, 2):  # Measured: up to 10% faster.
         return 128, 1
-    # The largest stages leave less room.
+    # The largest stages leave less room. Fewer buffers keep a fourth stage for 176 x 256.
     each = (128 if tile.swap and tile.cols == 256 else 256) // max(results.size, 2)
     chunk = math.gcd(right, each // 2)
     return chunk, 0 if tile.rows < 64 else min(each // chunk, 2 if tile.rows * tile.cols > 160 * 256 else 4)

@@ -7,7 +7,7 @@ from .copies import elementwise_schedule
 from .groups import Groups
 from .problem import BLOCK, Factor
 
-FEW = 256  # Pairs or experts. Beyond either, the sort's histogram takes longer than a launch of its own for the tables.
+FEW = 256  # Pairs or experts. The sort's histogram grows with both: at 32,768 pairs it took 150 us.
 
 
 def sort(

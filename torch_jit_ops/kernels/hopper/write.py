@@ -110,6 +110,7 @@ def _merge(chunks: tl.tuple, schedule: Schedule, work: Work, ROLE: gl.constexpr,
     FLAT: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
     EIGHTS: gl.constexpr = SHAPE.chunk // 8
     offsets, flat, merged = gl.arange(0, 64 * SHAPE.chunk, FLAT), (), ()
+    # A chunk's rows are (warp, half, quad), and its columns (eight, thread in the quad, pair).
     for i in gl.static_range(len(chunks)):
         ordered = chunks[i].reshape(4, 2, 8, EIGHTS, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(64 * SHAPE.chunk)
         flat += (gl.convert_layout(ordered, FLAT, assert_trivial=True),)
