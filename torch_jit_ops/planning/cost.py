@@ -18,6 +18,7 @@ ORDER_PAYS = 12  # A shorter product loses more by starting late than it gains.
 STRANDED = 12  # SMs that clusters of four leave idle, as none spans two GPCs.
 DRAM_BYTE, RESULT_BYTE = 0.308e-6, 0.275e-6
 UNPAIRED = 1.10  # A factor on these for few rows. Without pairs, they now and then take a third longer.
+CROWDED = 0.3  # The share by which FP8 steps slow down where two blocks of one launch may land on one SM.
 IDLE = 0.27  # The share of an idle SM's time that the others gain, through power and bandwidth.
 
 MAX_WAYS = 32
@@ -68,13 +69,15 @@ def _from_dram(extents: Extents) -> float:
 
 def estimate(tile: Tile, ways: int, extents: Extents, sms: int, freedom: Freedom) -> tuple[float, Choice]:
     """Microseconds, and the order and clusters that they are for."""
-    (a, b, depth, batch, _), (step, per_tile, launch) = extents, tile.cost
+    (a, b, depth, batch, size), (step, per_tile, launch) = extents, tile.cost
     m, n = a.rows, b.rows
     tile_rows, tile_cols = -(-m // tile.rows), -(-n // tile.cols)
     count = batch * tile_rows * tile_cols * ways
     rounds = count / (sms * tile.resident)
     waves, steps = math.ceil(rounds), -(-depth // (tile.depth * ways)) * tile.depth / 128
     serial = (steps * step + per_tile) * (waves - IDLE * (waves - rounds))
+    if tile.shares_sm and size == 1 and rounds <= 1 and freedom.reorders:
+        launch += CROWDED * rounds * steps * step
     from_dram = _from_dram(extents)
     unit = batch * depth / 128 * L2_RUN
     of_a, of_b = _traffic(a, tile.rows) * tile_cols * unit, _traffic(b, tile.cols) * tile_rows * unit
