@@ -63,8 +63,9 @@ def sibling_linears(out: tuple[TensorSpec, ...], x: TensorSpec, *tensors: Any) -
     x, *results = fold_rows([x, *out[: len(layers)]])
     many = x.numel() and math.prod(x.shape[:-1]) > QUANTIZING_ROWS
     a = quantized(x, 1, launches) if tensors[0].dtype in FP8 and many else factor(x)
-    # The widest goes first, as it alone may be split. One without a result has no launch for the next to follow.
+    # The widest goes first. One without a result has no launch for the next to follow.
     work = sorted([each for each in zip(results, layers, strict=True) if each[0].numel()], key=lambda x: -x[0].numel())
+    widths = tuple(result.shape[-1] for result, _ in work)
     for i, (result, (weight, scale, bias)) in enumerate(work):
-        launches += plan_matmul(result, a, [factor(weight, scale)], bias, overlap=Overlap(i > 0, i < len(work) - 1))
+        launches += plan_matmul(result, a, [factor(weight, scale)], bias, overlap=Overlap.among(widths, i))
     return launches

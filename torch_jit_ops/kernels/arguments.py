@@ -100,6 +100,7 @@ class Split(NamedTuple):
     ways: Any
     partials: Any
     counters: Any
+    first_counter: Any  # Launches that run beside each other use different ones.
 
 
 class Schedule(NamedTuple):

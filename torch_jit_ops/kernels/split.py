@@ -46,7 +46,7 @@ def merge(
     for i in tl.static_range(len(totals)):
         tl.store(split.partials + (work.piece * PIECE + ROLE * SHARE + i * offsets.numel) + offsets, totals[i], wanted)
     tl.debug_barrier()  # One thread arrives for all.
-    counter = split.counters + tile * ROLES + ROLE
+    counter = split.counters + (split.first_counter + tile * ROLES + ROLE)
     complete = tl.atomic_add(counter, 1, sem="acq_rel") == split.ways - 1
     if complete:
         tl.store(counter, 0)

@@ -10,8 +10,6 @@ from .problem import Factor, Problem, simplify
 from .quantize import quantized, require_fp8
 from .tiles import ALONE, Overlap
 
-_LONGEST_FOLLOWER = 16384  # Bytes of K. A deeper product may gain more from being split.
-
 
 def _precision(problem: Problem) -> str:
     """How fp32 is multiplied: as "tf32", on bf16 "planes", or by "ieee" arithmetic."""
@@ -41,11 +39,12 @@ def plan_product(problem: Problem, overlap: Overlap = ALONE) -> list[Launch]:
     pieces = list(planes.pieces(problem)) if apart else [problem]
     if overlap != ALONE and (launches or apart or options.max_sms or not choice.is_hopper(problem, options)):
         overlap = ALONE
-    elif overlap.previous and problem.extents[2] * problem.a.values.dtype.itemsize > _LONGEST_FOLLOWER:
-        overlap = overlap._replace(previous=False)
-    # K is not split where each piece would take scratch memory of its own, or another product may hold the counters.
-    if len(pieces) > 1 or overlap.previous:
+    if len(pieces) > 1:  # K is not split, as each piece would take scratch memory of its own.
         options = options._replace(batch_invariant=True)
     for piece in planes.with_planes(pieces, launches) if apart else pieces:
-        launches += launches_for(piece, choice.choose(piece, sms, options, precision), sms, precision, overlap)
+        if overlap.widths:
+            chosen = choice.choose_together(piece, sms, options, precision, overlap.widths)
+        else:
+            chosen = choice.choose(piece, sms, options, precision)
+        launches += launches_for(piece, chosen, sms, precision, overlap)
     return launches

@@ -51,7 +51,7 @@ def _is_cut_by_tma(operand: TensorSpec) -> bool:
     return layouts.is_transposed(operand) and layouts.has_windows(operand)
 
 
-def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule, int]:
+def schedule(problem: Problem, choice: Choice, pointers: bool, first_counter: int = 0) -> tuple[Schedule, int]:
     """The schedule, and the most pieces of work that it has. `pointers` says that operands are read through them."""
     tile, ways, groups = choice.tile, choice.ways, problem.groups
     m, n, k = problem.extents
@@ -71,7 +71,7 @@ def schedule(problem: Problem, choice: Choice, pointers: bool) -> tuple[Schedule
     count *= -(-n // cols) * ways
     if ways > 1:
         wide = torch.float64 if a.dtype.itemsize == 8 else torch.float32
-        split = Split(Int(ways), a.new_empty((count * tile.rows * tile.cols,), wide), Counters())
+        split = Split(Int(ways), a.new_empty((count * tile.rows * tile.cols,), wide), Counters(), Int(first_counter))
     # An extent's divisors only matter along memory, which keeps the number of tokens out of the binary.
     vector = ALIGNMENT // b.dtype.itemsize if pointers or problem.sources else 1
     a_turned = pointers and layouts.is_transposed(a)

@@ -103,7 +103,8 @@ def _side(operand: TensorSpec, rows: int, size: int) -> tuple[int, bool, int]:
     return (rows, False, 128) if transposed and size != 2 else (rows, transposed, alignment if alignment >= 16 else 128)
 
 
-def choose(problem: Problem, sms: int, options: Options, precision: str) -> Choice:
+def choose(problem: Problem, sms: int, options: Options, precision: str, cols: int = 0) -> Choice:
+    """The fastest way to do `problem`, or it and its siblings, which have `cols` columns in all."""
     m, n, k = problem.extents
     size, branches = problem.branches[0].b.loaded.dtype.itemsize, len(problem.branches)
     scales_each_col = size == 1 and any([b.stepped and b.block < BLOCK for b, _, _ in problem.branches])
@@ -120,14 +121,28 @@ def choose(problem: Problem, sms: int, options: Options, precision: str) -> Choi
     traits = problem.quantizes, branches == 2, scales_each_col, problem.out_scale is not None
     kind = hopper, size, *traits, rows, precision == "planes", *_units(problem, size)
     in_step = not groups or (problem.has_row_groups and m >= 1024 and not problem.sources)
+    in_step &= not cols or m > 128  # Clusters made siblings of fewer rows up to 30% slower.
     freedom = (
         not (options.batch_invariant or groups),
         hopper and sms % 2 == 0 and in_step and not problem.quantizes,
         not groups,
     )
     m += -m % min(max(rows // 4, 1), 16)  # Neighbouring sizes share an answer.
-    sides = _side(problem.a.loaded, m, size), _side(problem.branches[0].b.loaded, n * branches, size)
+    sides = _side(problem.a.loaded, m, size), _side(problem.branches[0].b.loaded, cols or n * branches, size)
     found = _cheapest(kind, (*sides, k * size, batch, size), sms, freedom)
     if (notes := trail.get()) is not None:
         notes.append(found)
     return found[0]
+
+
+def choose_together(problem: Problem, sms: int, options: Options, precision: str, widths: tuple[int, ...]) -> Choice:
+    """For one of several products of `widths` columns that run beside each other, and so share the SMs."""
+    cols = sum(widths)
+    while True:
+        chosen = choose(problem, sms, options, precision, cols)
+        tile, cluster = chosen.tile, chosen.cluster
+        unit = tile.cols * cluster // math.gcd(cluster, -(-problem.extents[0] // tile.rows))
+        covered = sum(width + -width % unit for width in widths)  # No tile or cluster spans two products.
+        if covered < cols + tile.cols:
+            return chosen
+        cols = covered

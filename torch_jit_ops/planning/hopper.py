@@ -91,7 +91,7 @@ def _streams(problem: Problem) -> bool:
 
 
 def launch(problem: Problem, choice: Choice, tile: HopperTile, sms: int, overlap: Overlap) -> Launch:
-    schedule, count = arguments.schedule(problem, choice, pointers=False)
+    schedule, count = arguments.schedule(problem, choice, False, overlap.first_counter)
     # With more work than SMs, some would get two blocks of this launch, and others none.
     shares_sm = tile.shares_sm and count <= sms and not problem.groups
     windowed = schedule.k_bounds is not None and schedule.starts_anywhere.value

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..kernels.groups import BAND
+from ..runtime import Counters
 
 
 class Cost(NamedTuple):
@@ -60,13 +61,20 @@ class PortableTile(Tile):
 
 
 class Overlap(NamedTuple):
-    """Whether a product needs nothing from the one before it, and whether the next needs nothing from it."""
+    """How a product runs beside its siblings, which have the same `a` and need nothing from each other."""
 
-    previous: bool
-    next: bool
+    previous: bool = False  # The launch before this one is a sibling's.
+    next: bool = False
+    widths: tuple[int, ...] = ()  # N of them all.
+    first_counter: int = 0
+
+    @classmethod
+    def among(cls, widths: tuple[int, ...], index: int) -> "Overlap":
+        """A split launch takes at most one counter for each SM."""
+        return cls(index > 0, index < len(widths) - 1, widths, Counters.SIZE // len(widths) * index)
 
 
-ALONE = Overlap(False, False)
+ALONE = Overlap()
 
 
 class Choice(NamedTuple):
